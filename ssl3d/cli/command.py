@@ -1,0 +1,109 @@
+"""What all commands share: `--workspace`, `--json`, and a standard output that holds the answer alone."""
+
+import functools
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ssl3d.core.workspace import Workspace
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, with dotted keys.", show_default=False),
+]
+Model = Annotated[
+    str, typer.Argument(help="A run's id or a prefix of it, a run folder or an exported folder.")
+]
+Rerun = Annotated[bool, typer.Option("--rerun", help="Start afresh, and keep the old folder.")]
+
+_Root = Annotated[
+    Path | None,
+    typer.Option("--workspace", metavar="DIR", help="Default: $SSL3D_WORKSPACE, else ./workspace."),
+]
+_Json = Annotated[bool, typer.Option("--json", help="Answer with one JSON document.")]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A command's answer: `document` for programs, `shown` (texts and tables) for people."""
+
+    document: dict[str, Any] | None
+    """None on the ranks that leave the answer to rank 0."""
+    shown: Sequence[Any] = ()
+    failed: bool = False
+    then: Callable[[], None] | None = None
+    """Work that goes on after the answer is printed, such as serving a page."""
+
+
+def command(work: Callable[..., Reply]) -> Callable[..., None]:
+    """Make a command of a function whose first parameter is the workspace."""
+
+    @functools.wraps(work)
+    def run(root: Path | None, as_json: bool, **arguments: Any) -> None:
+        with _output_to_stderr():
+            reply = work(Workspace.at(root), **arguments)
+        if reply.document is not None:
+            if as_json:
+                print(json.dumps(reply.document, indent=1, default=str), flush=True)
+            else:
+                _show(reply.shown)
+        if reply.then:
+            with _output_to_stderr():
+                reply.then()
+        raise typer.Exit(int(reply.failed))
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    _, *own = inspect.signature(work).parameters.values()
+    parameters = [
+        *own,
+        inspect.Parameter("root", keyword, default=None, annotation=_Root),
+        inspect.Parameter("as_json", keyword, default=False, annotation=_Json),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> Any:
+    """A table for `Reply.shown`. None is an empty cell."""
+    from rich import box
+    from rich.table import Column, Table
+
+    made = Table(
+        *(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, pad_edge=False
+    )
+    for row in rows:
+        made.add_row(*("" if cell is None else str(cell) for cell in row))
+    return made
+
+
+def _show(parts: Sequence[Any]) -> None:
+    from rich.console import Console
+
+    # Users' text is never markup, and a pipe has no width to fold at.
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 400)
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """DeepSpeed and gloo write to descriptor 1 themselves, so swapping `sys.stdout` is not enough."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -1,0 +1,32 @@
+"""The `ssl3d` command."""
+
+import logging
+import sys
+
+import typer
+
+from ssl3d.cli import bench, data, evaluate, grid, models, pretrain, results, use
+from ssl3d.core.errors import BadInput, WorkFailed
+
+app = typer.Typer(
+    help="Self-supervised pretraining of 3D point-cloud encoders. Start with: ssl3d grid --ablation quick",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (grid, pretrain, evaluate, results, use, models, bench):
+    app.add_typer(commands.app)
+app.add_typer(data.app, name="data")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 when done, 1 when the work failed and 2 on bad input."""
+    log = logging.getLogger("ssl3d")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="ssl3d")
+    except (BadInput, WorkFailed, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,25 @@
+"""The two ways in which a command ends badly. Each message names the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BadInput(ValueError):
+    """What the user gave cannot work. Exit status 2."""
+
+
+class WorkFailed(RuntimeError):
+    """The input was sound, but the work could not be finished. Exit status 1."""
+
+
+class Damaged(WorkFailed):
+    """A stored file is not what was written."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> BadInput:
+    """The error for a name that is not among `valid`, with the nearest one that is."""
+    choices = sorted(valid)
+    nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    listing = f" Choose from: {', '.join(choices)}." if 0 < len(choices) <= 30 else ""
+    return BadInput(f"Unknown {kind} '{name}'.{hint}{listing}")

@@ -1,0 +1,72 @@
+"""Storage that survives a kill: nothing half-written has its final name."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ssl3d.core.errors import BadInput, Damaged
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder made there is flushed, then renamed to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
+    try:
+        yield scratch
+        for written in [*scratch.rglob("*"), scratch]:
+            _flush(written)
+        scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        _remove(scratch)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what killed writers left in `folder`. The caller must hold the folder's lock."""
+    for scratch in list(folder.rglob(f".*{PARTIAL}")):
+        _remove(scratch)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_document(path: Path, document: Mapping[str, Any], *, version: int) -> None:
+    """Store a JSON object with its format version."""
+    with atomically(path) as scratch:
+        scratch.write_text(json.dumps({"format": version, **document}, indent=1) + "\n")
+
+
+def read_document(path: Path, *, version: int, remedy: str) -> dict[str, Any]:
+    """Read what `write_document` stored. `remedy` is the sentence that tells how to repair it."""
+    try:
+        document = json.loads(path.read_bytes())
+        stored = int(document.pop("format"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{path} is damaged. {remedy}") from None
+    check_version(path, stored, version)
+    return document
+
+
+def check_version(path: Path, stored: int, known: int) -> None:
+    if stored > known:
+        raise BadInput(f"{path} has format {stored}, and this ssl3d reads up to {known}. Upgrade ssl3d.")

@@ -1,0 +1,83 @@
+"""What every encoder is to the pretexts and tasks, none of which knows a concrete one."""
+
+from abc import abstractmethod
+from typing import NamedTuple, Self
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from ssl3d.core.registry import Component
+from ssl3d.geometry import Patches, interpolate
+
+
+class Level(NamedTuple):
+    points: Tensor
+    """(B, n, 3)"""
+    features: Tensor
+    """(B, n, C)"""
+
+
+class Encoding(NamedTuple):
+    pooled: Tensor
+    """(B, D)"""
+    levels: tuple[Level, ...]
+    """From fine to coarse."""
+    penalty: Tensor | float = 0.0
+    """A regulariser that whoever trains the encoder adds to the loss."""
+
+
+class EncoderSettings(Component):
+    patches: PositiveInt = 64
+    """Patches that a cloud is cut into, by masked pretexts and by the Transformer itself."""
+    patch_size: PositiveInt = 32
+
+    @abstractmethod
+    def build(self) -> "Encoder": ...
+
+    @property
+    def fewest_points(self) -> int:
+        """The smallest cloud that the encoder accepts."""
+        return 1
+
+    def trained_through(self, *, pooled: bool) -> Self:
+        """These settings for training that does, or does not, reach the `pooled` features.
+
+        It settles what was left to `auto`: a class token is of use only where it is trained.
+        """
+        return self
+
+
+class Encoder(nn.Module):
+    """A network from clouds (B, N, 3) to an `Encoding`. A subclass needs only `forward`."""
+
+    def __init__(self, settings: EncoderSettings, pooled_width: int, level_widths: tuple[int, ...]) -> None:
+        super().__init__()
+        self.settings = settings
+        self.pooled_width = pooled_width
+        self.level_widths = level_widths
+
+    @abstractmethod
+    def forward(self, points: Tensor) -> Encoding: ...
+
+    def encode_patches(self, patches: Patches) -> Encoding:
+        """Encode these patches and nothing else of their clouds."""
+        return self(self.fill(patches.cloud()))
+
+    @property
+    def token_width(self) -> int:
+        return sum(self.level_widths) + self.pooled_width
+
+    def tokens(self, encoding: Encoding, centres: Tensor) -> Tensor:
+        """One token for each patch that `encode_patches` was given: (B, G, token_width)."""
+        local = [interpolate(centres, *level) for level in encoding.levels]
+        return torch.cat([*local, encoding.pooled.unsqueeze(1).expand(-1, centres.shape[1], -1)], -1)
+
+    def token_layers(self, patches: Patches) -> list[Tensor]:
+        """The patches' tokens after each layer that has them, as targets for latent prediction."""
+        return [self.tokens(self.encode_patches(patches), patches.centres)]
+
+    def fill(self, points: Tensor) -> Tensor:
+        """Repeat points until a masked or cropped view is large enough."""
+        fewest, count = self.settings.fewest_points, points.shape[1]
+        return points if count >= fewest else points.repeat(1, -(-fewest // count), 1)[:, :fewest]

@@ -1,0 +1,20 @@
+"""Batched geometry. It runs in fp32 under autocast, with no host synchronisation."""
+
+from ssl3d.geometry.chamfer import chamfer
+from ssl3d.geometry.grouping import Patches, interpolate, make_patches, take
+from ssl3d.geometry.neighbours import ball_neighbours, nearest_neighbours
+from ssl3d.geometry.normalise import normalise
+from ssl3d.geometry.sampling import farthest_points, random_indices
+
+__all__ = [
+    "Patches",
+    "ball_neighbours",
+    "chamfer",
+    "farthest_points",
+    "interpolate",
+    "make_patches",
+    "nearest_neighbours",
+    "normalise",
+    "random_indices",
+    "take",
+]

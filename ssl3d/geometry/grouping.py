@@ -1,0 +1,44 @@
+"""Moving values between points, neighbourhoods and patches."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl3d.geometry.neighbours import nearest_neighbours
+from ssl3d.geometry.sampling import farthest_points
+
+
+class Patches(NamedTuple):
+    centres: Tensor
+    """(B, G, 3)"""
+    points: Tensor
+    """(B, G, K, 3), relative to the centres."""
+
+    def select(self, index: Tensor) -> "Patches":
+        """The patches at `index` (B, S)."""
+        return Patches(take(self.centres, index), take(self.points, index))
+
+    def cloud(self) -> Tensor:
+        """All points in their place, (B, G·K, 3). Those that patches share appear once for each."""
+        return (self.points + self.centres.unsqueeze(2)).flatten(1, 2)
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Each cloud's `values` (B, N, ...) at its own `index` (B, *S): (B, *S, ...)."""
+    rows = torch.arange(len(values), device=values.device).view(-1, *[1] * (index.dim() - 1))
+    return values[rows, index]
+
+
+def make_patches(points: Tensor, count: int, size: int) -> Patches:
+    """The `size` nearest points of each of `count` farthest points."""
+    centres = take(points, farthest_points(points, count))
+    return Patches(centres, take(points, nearest_neighbours(centres, points, size)) - centres.unsqueeze(2))
+
+
+def interpolate(queries: Tensor, points: Tensor, features: Tensor) -> Tensor:
+    """`features` (B, N, C) of `points` at `queries` (B, Q, 3): the three nearest, by inverse squared distance."""
+    index = nearest_neighbours(queries, points, min(3, points.shape[1]))
+    weights = 1 / ((take(points, index) - queries.unsqueeze(2)).square().sum(-1) + 1e-8)
+    weights = weights / weights.sum(-1, keepdim=True)
+    return (take(features, index) * weights.unsqueeze(-1).to(features.dtype)).sum(2)

@@ -1,0 +1,71 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Tests run side by side, and bit-for-bit comparisons need one thread count.
+os.environ["OMP_NUM_THREADS"] = "1"
+for inherited in ("SSL3D_WORKSPACE", "SSL3D_PLUGINS", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(inherited, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("browser") and not shutil.which("chromium"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real shapes, which may not be redistributed."""
+    if not os.environ.get("SSL3D_TEST_DATA"):
+        pytest.skip("SSL3D_TEST_DATA is not set")
+    return Path(os.environ["SSL3D_TEST_DATA"])
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    from ssl3d.core.workspace import Workspace
+
+    return Workspace.at(tmp_path / "espacio de trabajo ñ")
+
+
+@pytest.fixture
+def cli(workspace, capfd):
+    """Run a command in this process with --json: its document, or its message if it should fail."""
+    from ssl3d.cli.main import main
+
+    def run(*words, status=0):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main([*map(str, words), "--workspace", str(workspace.root), "--json"])
+        out, err = capfd.readouterr()
+        assert ending.value.code == status, err
+        return json.loads(out) if status == 0 else err
+
+    return run
+
+
+@pytest.fixture
+def spawn(workspace):
+    """Start a command as a process of its own, for tests that signal or kill it."""
+    started = []
+
+    def start(*words, **options):
+        line = [sys.executable, "-m", "ssl3d", *map(str, words), "--workspace", str(workspace.root), "--json"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(line, **pipes | options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
