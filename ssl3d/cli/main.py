@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ssl3d.cli import bench, data, evaluate, grid, models, pretrain, results, use
+from ssl3d.cli import bench, data, evaluate, grid, models, pack, pretrain, results, use
 from ssl3d.core.errors import BadInput, WorkFailed
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for commands in (grid, pretrain, evaluate, results, use, models, bench):
     app.add_typer(commands.app)
+data.app.add_typer(pack.app)
 app.add_typer(data.app, name="data")
 
 
