@@ -1,14 +1,19 @@
 """What every encoder is to the pretexts and tasks, none of which knows a concrete one."""
 
 from abc import abstractmethod
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ssl3d.core.errors import BadInput
 from ssl3d.core.registry import Component
+from ssl3d.core.settings import Unhashed
 from ssl3d.geometry import Patches, interpolate
+
+TINY_PATCHES = {"patches": 8, "patch_size": 8}
+SMALL_PATCHES = {"patches": 32, "patch_size": 16}
 
 
 class Level(NamedTuple):
@@ -31,6 +36,8 @@ class EncoderSettings(Component):
     patches: PositiveInt = 64
     """Patches that a cloud is cut into, by masked pretexts and by the Transformer itself."""
     patch_size: PositiveInt = 32
+    checkpointing: Annotated[bool, Unhashed] = False
+    """Recompute activations in the backward pass, which trades time for memory."""
 
     @abstractmethod
     def build(self) -> "Encoder": ...
@@ -76,6 +83,16 @@ class Encoder(nn.Module):
     def token_layers(self, patches: Patches) -> list[Tensor]:
         """The patches' tokens after each layer that has them, as targets for latent prediction."""
         return [self.tokens(self.encode_patches(patches), patches.centres)]
+
+    def check(self, points: Tensor) -> None:
+        """Refuse what is not a batch of large enough clouds."""
+        if points.dim() != 3 or points.shape[2] != 3:
+            raise BadInput(f"An encoder takes clouds of shape (B, N, 3), not {tuple(points.shape)}.")
+        if points.shape[1] < self.settings.fewest_points:
+            raise BadInput(
+                f"The encoder {self.settings.name} needs clouds of at least {self.settings.fewest_points} "
+                f"points, and these have {points.shape[1]}. Sample more points."
+            )
 
     def fill(self, points: Tensor) -> Tensor:
         """Repeat points until a masked or cropped view is large enough."""

@@ -1,0 +1,28 @@
+"""Building blocks that several networks share. Channels come last, after any leading axes."""
+
+from ssl3d.layers.dense import Dense, mlp
+from ssl3d.layers.edges import EdgeDense, edge_moments
+from ssl3d.layers.memory import in_chunks, recomputed
+from ssl3d.layers.norm import BatchNorm, mapped_moments
+from ssl3d.layers.products import Linear, full_precision, linear, linear_max, max_over, widened
+from ssl3d.layers.transformer import TransformerStack, initialise, small_normal
+
+__all__ = [
+    "BatchNorm",
+    "Dense",
+    "EdgeDense",
+    "Linear",
+    "TransformerStack",
+    "edge_moments",
+    "full_precision",
+    "in_chunks",
+    "initialise",
+    "linear",
+    "linear_max",
+    "mapped_moments",
+    "max_over",
+    "mlp",
+    "recomputed",
+    "small_normal",
+    "widened",
+]

@@ -1,0 +1,52 @@
+"""One decoder from any encoder's levels to a feature for each point, for colorization and segmentation."""
+
+from torch import Tensor, nn
+
+from ssl3d.encoders.base import Encoder, Encoding, Level
+from ssl3d.geometry import interpolate
+from ssl3d.layers import BatchNorm, Dense, Linear
+
+_DROPOUT = 0.5
+
+
+class Propagation(nn.Module):
+    """Feature propagation (Qi et al., 2017): a layer on a level's features ‖ the interpolated coarser ones.
+
+    Interpolation is linear, so the coarser features are mapped first, while there are few of them.
+    """
+
+    def __init__(self, own_width: int, coarser_width: int, width: int) -> None:
+        super().__init__()
+        self.own = Linear(own_width, width, bias=False)
+        self.coarser = Linear(coarser_width, width, bias=False)
+        self.norm = BatchNorm(width)
+
+    def forward(self, level: Level, coarser: Level) -> Level:
+        spread = self.coarser(coarser.features)
+        if coarser.points is not level.points:
+            spread = interpolate(level.points, coarser.points, spread)
+        return Level(level.points, self.norm(self.own(level.features) + spread).relu())
+
+
+class PointDecoder(nn.Module):
+    """Carries the pooled features down through every level, from coarse to fine, and on to the points."""
+
+    def __init__(self, encoder: Encoder, width: int = 128) -> None:
+        super().__init__()
+        self.width = width
+        own_widths = (*reversed(encoder.level_widths), 3)
+        self.steps = nn.ModuleList(
+            Propagation(own_width, 2 * width if step else encoder.pooled_width, 2 * width)
+            for step, own_width in enumerate(own_widths)
+        )
+        self.dropout = nn.Dropout(_DROPOUT)
+        self.out = Dense(2 * width, width, bias=False)
+
+    def forward(self, points: Tensor, encoding: Encoding) -> Tensor:
+        """The clouds (B, N, 3) and their encoding -> (B, N, width)."""
+        levels = (*reversed(encoding.levels), Level(points, points))
+        # One row of pooled features broadcasts over the coarsest level's points.
+        decoded = Level(levels[0].points, encoding.pooled.unsqueeze(1))
+        for step, level in zip(self.steps, levels, strict=True):
+            decoded = step(level, decoded)
+        return self.out(self.dropout(decoded.features))

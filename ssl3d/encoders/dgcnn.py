@@ -1,0 +1,88 @@
+"""DGCNN (Wang et al., 2019): EdgeConv on the nearest neighbours in each layer's own feature space."""
+
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
+from ssl3d.geometry import nearest_neighbours
+from ssl3d.layers import Dense, EdgeDense, full_precision, in_chunks, linear, max_over, recomputed, widened
+
+_SLOPE = 0.2
+
+
+class DgcnnSettings(EncoderSettings):
+    width: PositiveInt = 64
+    """Of the first two EdgeConvs. The others are 2 and 4 times as wide, and the last layer 16 times."""
+    neighbours: PositiveInt = 20
+
+    presets: ClassVar = {
+        "tiny": {**TINY_PATCHES, "width": 4, "neighbours": 4},
+        "small": {**SMALL_PATCHES, "width": 16, "neighbours": 10},
+    }
+
+    @property
+    def fewest_points(self) -> int:
+        return self.neighbours
+
+    def build(self) -> "Dgcnn":
+        return Dgcnn(self)
+
+
+class EdgeConv(nn.Module):
+    """The maximum over neighbours j of a layer on (x_j − x_i) ‖ x_i, with two maps per point and none per edge."""
+
+    def __init__(self, in_width: int, out_width: int) -> None:
+        super().__init__()
+        self.edge = EdgeDense(2 * in_width, out_width, bias=False, slope=_SLOPE)
+
+    def forward(self, x: Tensor, index: Tensor) -> Tensor:
+        of_difference, of_centre = self.edge.linear.weight.chunk(2, 1)
+        values = linear(x, of_difference)
+        return self.edge.best_edges(values, widened(linear(x, of_centre)) - values, index)
+
+
+class Pooling(nn.Module):
+    """The EdgeConvs' outputs, joined -> max ‖ mean over points of one more layer."""
+
+    def __init__(self, in_width: int, out_width: int) -> None:
+        super().__init__()
+        self.wide = Dense(in_width, out_width, bias=False, slope=_SLOPE)
+
+    def forward(self, *outputs: Tensor) -> Tensor:
+        if self.training:
+            return self._pool(*outputs)
+        return in_chunks(self._pool, *outputs, values_each=outputs[0].shape[1] * self.wide.norm.num_features)
+
+    def _pool(self, *outputs: Tensor) -> Tensor:
+        wide = self.wide(torch.cat(outputs, -1))
+        return torch.cat([max_over(wide), wide.mean(1)], -1)
+
+
+class Dgcnn(Encoder):
+    """Its levels are the outputs of the four EdgeConvs."""
+
+    settings: DgcnnSettings
+
+    def __init__(self, settings: DgcnnSettings) -> None:
+        widths = tuple(factor * settings.width for factor in (1, 1, 2, 4))
+        super().__init__(settings, 4 * sum(widths), widths)
+        self.convs = nn.ModuleList(EdgeConv(*pair) for pair in pairwise((3, *widths)))
+        self.pool = Pooling(sum(widths), 2 * sum(widths))
+
+    def forward(self, points: Tensor) -> Encoding:
+        self.check(points)
+        # In bf16, the differences between neighbouring coordinates would be coarse.
+        with full_precision(points):
+            outputs = [self._convolve(self.convs[0], points)]
+        for conv in self.convs[1:]:
+            outputs.append(self._convolve(conv, outputs[-1]))
+        pooled = recomputed(self.pool, *outputs, enabled=self.settings.checkpointing)
+        return Encoding(pooled, tuple(Level(points, output) for output in outputs))
+
+    def _convolve(self, conv: nn.Module, x: Tensor) -> Tensor:
+        index = nearest_neighbours(x.detach(), x.detach(), self.settings.neighbours)
+        return recomputed(conv, x, index, enabled=self.settings.checkpointing)

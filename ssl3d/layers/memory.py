@@ -1,0 +1,55 @@
+"""Two ways to hold fewer activations at a time. Neither changes a result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK_VALUES = 2**20
+
+
+def eager_on_cpu(values: Tensor) -> bool:
+    """Whether each operation runs by itself on a CPU, where other kernels are best than in a fused graph."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
+def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int) -> Tensor:
+    """`function(*inputs)`, which treats the entries of their first axis apart, in pieces that fit a CPU's cache.
+
+    `values_each` is the size of the largest intermediate result for one entry.
+    """
+    size = max(1, _CHUNK_VALUES // values_each)
+    if torch.is_grad_enabled() or not eager_on_cpu(inputs[0]) or len(inputs[0]) <= size:
+        return function(*inputs)
+    return torch.cat([function(*piece) for piece in zip(*(x.split(size) for x in inputs), strict=True)])
+
+
+def recomputed(module: nn.Module, *inputs: Any, enabled: bool) -> Any:
+    """`module(*inputs)`, with activation checkpointing if `enabled`. The module must draw no random numbers."""
+    if not (enabled and torch.is_grad_enabled()):
+        return module(*inputs)
+    if torch.compiler.is_compiling():
+        # A traced graph updates each running statistic once, whatever it recomputes.
+        return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(
+        module,
+        *inputs,
+        use_reentrant=False,
+        preserve_rng_state=False,
+        context_fn=lambda: (nullcontext(), _statistics_held(module)),
+    )
+
+
+@contextmanager
+def _statistics_held(module: nn.Module) -> Iterator[None]:
+    momenta = {norm: norm.momentum for norm in module.modules() if isinstance(norm, nn.BatchNorm1d)}
+    for norm in momenta:
+        norm.momentum = 0.0
+    try:
+        yield
+    finally:
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum

@@ -1,0 +1,89 @@
+"""The pre-LN Transformer of Point-BERT (Yu et al., 2022) and Point-MAE (Pang et al., 2022)."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssl3d.layers.memory import recomputed
+from ssl3d.layers.products import Linear, widened
+
+_POSITION_WIDTH = 128
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = Linear(width, 3 * width, bias=False)
+        self.projection = Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width))
+
+    def forward(self, tokens: Tensor, gates: Tensor | None) -> Tensor:
+        """`tokens` (B, T, C). `gates` (2, B, 1, 1) scale the two branches, for stochastic depth."""
+        for branch, transform in enumerate((self._attend, self._mix)):
+            update = transform(tokens)
+            tokens = tokens + update if gates is None else torch.addcmul(tokens, update, gates[branch])
+        return tokens
+
+    def _attend(self, tokens: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        return self.projection(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+    def _mix(self, tokens: Tensor) -> Tensor:
+        return self.mlp(self.mlp_norm(tokens))
+
+
+class TransformerStack(nn.Module):
+    """Blocks and a final LN. A position MLP of the tokens' centres is added before every block.
+
+    Stochastic depth rises linearly from 0 in the first block to `drop_path` in the last.
+    """
+
+    def __init__(
+        self, width: int, depth: int, heads: int, drop_path: float = 0.0, *, checkpointing: bool = False
+    ) -> None:
+        super().__init__()
+        self.drop_path = drop_path
+        self.checkpointing = checkpointing
+        self.position = nn.Sequential(Linear(3, _POSITION_WIDTH), nn.GELU(), Linear(_POSITION_WIDTH, width))
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens: Tensor, centres: Tensor) -> Tensor:
+        """(B, T, C), (B, T, 3) -> (B, T, C)."""
+        return self.norm(self.layers(tokens, self.position(centres))[-1])
+
+    def layers(self, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        """The output of each block, before the final LN. `positions` (B, T, C) are embedded already."""
+        tokens = widened(tokens)
+        # Drawn here, in one kernel, so that a recomputed block needs no random state.
+        gates = self._draw_gates(tokens) if self.training and self.drop_path else None
+        outputs = []
+        for depth, block in enumerate(self.blocks):
+            own_gates = None if gates is None else gates[depth]
+            tokens = recomputed(block, tokens + positions, own_gates, enabled=self.checkpointing)
+            outputs.append(tokens)
+        return outputs
+
+    def _draw_gates(self, tokens: Tensor) -> Tensor:
+        depth = len(self.blocks)
+        kept = torch.linspace(1, 1 - self.drop_path, depth, device=tokens.device).view(-1, 1, 1, 1, 1)
+        return (torch.rand(depth, 2, len(tokens), 1, 1, device=tokens.device) < kept) / kept
+
+
+small_normal = partial(nn.init.normal_, std=0.02)
+
+
+def initialise(module: nn.Module, draw: Callable[[Tensor], Tensor] = small_normal) -> None:
+    """Draw the weight of every linear layer anew, and zero its bias."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            draw(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
