@@ -1,0 +1,59 @@
+"""From a name to a dataset: packed, generated, endless or mixed."""
+
+from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.notation import read_weighted_sum
+from ssl3d.core.workspace import Workspace, checked_name
+from ssl3d.data.dataset import Dataset
+from ssl3d.data.endless import Endless
+from ssl3d.data.generation import generate_dataset
+from ssl3d.data.generators import GENERATORS
+from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo, NotPacked
+from ssl3d.data.manifest import Manifest
+from ssl3d.data.mixture import Mixture, describe_mixture
+from ssl3d.data.recipe import Recipe
+from ssl3d.data.stream import Source
+
+
+def stored_names(workspace: Workspace) -> list[str]:
+    return sorted(path.name for path in workspace.datasets.glob("[!.]*") if path.is_dir())
+
+
+def describe(workspace: Workspace, name: str) -> DatasetInfo:
+    """What `name` stands for. It is quick, and generates nothing."""
+    weights = read_weighted_sum(name)
+    members = [_describe_single(workspace, member) for member in weights]
+    return members[0] if len(members) == 1 else describe_mixture(name, members, list(weights.values()))
+
+
+def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
+    if (workspace.datasets / checked_name("a dataset", name)).is_dir():
+        return Manifest.load(workspace, name).info(name)
+    if recipe := Recipe.named(name):
+        return recipe.info(name)
+    if name in DISTRIBUTIONS:
+        raise NotPacked(workspace, name)
+    generated = [f"{generator}-{count}" for generator in GENERATORS for count in ("10k", "1m", "endless")]
+    raise unknown("dataset", name, {*stored_names(workspace), *generated, *DISTRIBUTIONS})
+
+
+def open_dataset(workspace: Workspace, name: str) -> Dataset:
+    """A stored dataset, which is generated on first use."""
+    info = describe(workspace, name)
+    if info.datasets != [info.name]:
+        raise BadInput(
+            f"'{name}' is endless or mixed, so it serves only for pretraining. "
+            "Choose one stored dataset, such as composite-10k."
+        )
+    if not info.stored and (recipe := Recipe.named(info.name)):
+        generate_dataset(workspace, info.name, recipe, repair=False)
+    return Dataset(workspace, info.name)
+
+
+def open_source(workspace: Workspace, name: str) -> Source:
+    """Anything that `describe` knows, to train on."""
+    info, weights = describe(workspace, name), read_weighted_sum(name)
+    if len(weights) > 1:
+        return Mixture(info, [open_source(workspace, member) for member in weights], list(weights.values()))
+    if not info.datasets and (recipe := Recipe.named(info.name)):
+        return Endless(info.name, recipe)
+    return open_dataset(workspace, name)

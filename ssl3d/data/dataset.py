@@ -1,0 +1,95 @@
+"""Reading a stored dataset. Every array is checked against its checksum as it is read."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+
+from ssl3d.core.workspace import Workspace
+from ssl3d.data.info import FIELD_TYPES, Batch
+from ssl3d.data.manifest import Manifest
+from ssl3d.data.order import Order
+from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block
+from ssl3d.data.stream import Finite, Share
+
+_INDEXES_KEPT = 512
+
+
+class Dataset(Finite):
+    """Shards in a workspace. As a source, it is its train split."""
+
+    def __init__(self, workspace: Workspace, name: str) -> None:
+        manifest = Manifest.load(workspace, name)
+        self.info = manifest.info(name)
+        self._shards = manifest.shards
+        self._folder, self._remedy = workspace.datasets / name, manifest.remedy(workspace, name)
+        self._index = lru_cache(_INDEXES_KEPT)(lambda shard: shard.index(self._folder, self._remedy))
+        for shard in manifest.all_shards:
+            shard.check_size(self._folder, self._remedy)
+
+    @property
+    def size(self) -> int:
+        return self._count("train")
+
+    def read(
+        self, split: str, fields: Collection[str], indices: Sequence[int] | np.ndarray | None = None
+    ) -> Batch:
+        """The clouds at `indices`, in that order, or the whole split. Each block is read once."""
+        self.info.require(fields)
+        count = self._count(split)
+        wanted = np.arange(count) if indices is None else np.asarray(indices, np.int64)
+        if not ((wanted >= 0) & (wanted < count)).all():
+            raise IndexError(f"The {split} split of '{self.info.name}' has {count} clouds.")
+        first = self._block(split, fields, 0)
+        batch = {key: np.empty((len(wanted), *first[key].shape[1:]), FIELD_TYPES[key]) for key in fields}
+        ascending = wanted.argsort()
+        numbers, starts = np.unique(wanted[ascending] // BLOCK_CLOUDS, return_index=True)
+        for number, places in zip(numbers.tolist(), np.split(ascending, starts)[1:], strict=True):
+            for field, rows in self._block(split, fields, number).items():
+                batch[field][places] = rows[wanted[places] % BLOCK_CLOUDS]
+        return _tensors(batch)
+
+    def blocks(self, split: str, fields: Collection[str]) -> Iterator[Batch]:
+        """The split in stored order, a few clouds at a time."""
+        self.info.require(fields)
+        return map(_tensors, self._blocks(split, fields))
+
+    def labels(self, split: str) -> np.ndarray:
+        return self.read(split, ["label"])["label"].numpy()
+
+    def names(self, split: str) -> list[str]:
+        return [name for block in self._blocks(split, ["name"]) for name in block["name"].tolist()]
+
+    def order(self, share: Share) -> Order:
+        return Order(self.size, BLOCK_CLOUDS, share.lanes, share.seed)
+
+    def reader(self, fields: Collection[str], window: int) -> Callable[[list[int]], Batch]:
+        self.info.require(fields)
+        block = lru_cache(window)(partial(self._block, "train", fields))
+
+        def read(indices: list[int]) -> Batch:
+            rows = [(block(index // BLOCK_CLOUDS), index % BLOCK_CLOUDS) for index in indices]
+            return _tensors({field: np.array([held[field][row] for held, row in rows]) for field in fields})
+
+        return read
+
+    def _count(self, split: str) -> int:
+        self.info.require(split=split)
+        return self.info.splits[split]
+
+    def _blocks(self, split: str, fields: Collection[str]) -> Iterator[Block]:
+        firsts = range(0, self._count(split), BLOCK_CLOUDS)
+        return (self._block(split, fields, first // BLOCK_CLOUDS) for first in firsts)
+
+    def _block(self, split: str, fields: Collection[str], number: int) -> Block:
+        shard = self._shards[split][number // SHARD_BLOCKS]
+        index = self._index(shard)
+        return {
+            field: shard.read(self._folder, index[field][number % SHARD_BLOCKS], self._remedy)
+            for field in fields
+        }
+
+
+def _tensors(block: Block) -> Batch:
+    return {field: torch.from_numpy(rows) for field, rows in block.items()}

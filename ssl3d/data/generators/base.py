@@ -1,0 +1,94 @@
+"""What a generator of shapes is."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from ssl3d.core.registry import Component
+from ssl3d.data.info import FIELD_TYPES, GEOMETRY, Batch
+from ssl3d.geometry import normalise
+
+
+@dataclass(frozen=True)
+class Dice:
+    """Random tensors of the shape `(*shape, *more)`, which leave torch's global random state alone."""
+
+    random: torch.Generator
+    shape: tuple[int, ...]
+
+    @property
+    def device(self) -> torch.device:
+        return self.random.device
+
+    def each(self, *more: int) -> "Dice":
+        return Dice(self.random, (*self.shape, *more))
+
+    def uniform(self, low: float, high: float, *more: int) -> Tensor:
+        return self._empty(more).uniform_(low, high, generator=self.random)
+
+    def normal(self, *more: int) -> Tensor:
+        return self._empty(more).normal_(generator=self.random)
+
+    def integer(self, lowest: int, highest: int, *more: int) -> Tensor:
+        return self._empty(more, torch.int64).random_(lowest, highest + 1, generator=self.random)
+
+    def chance(self, probability: float, *more: int) -> Tensor:
+        return self.uniform(0, 1, *more) < probability
+
+    def sign(self, *more: int) -> Tensor:
+        return 2 * self.integer(0, 1, *more) - 1
+
+    def _empty(self, more: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty((*self.shape, *more), dtype=dtype, device=self.device)
+
+
+class ShapeGenerator(Component):
+    """A family of labelled shapes. Register a subclass in `GENERATORS`."""
+
+    seed: int = 0
+    points: int = Field(2048, ge=16, le=16384)
+
+    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label"}
+
+    @property
+    @abstractmethod
+    def classes(self) -> list[str]: ...
+
+    @property
+    def class_parts(self) -> list[list[int]]:
+        return []
+
+    @abstractmethod
+    def draw(self, dice: Dice) -> Batch:
+        """One shape for each of the dice (B,): `points` (B, N, 3) of any size, and the other fields.
+
+        Endless datasets call it between training steps, so it must not wait for the device.
+        """
+
+    def batch(self, count: int, random: torch.Generator) -> Batch:
+        """Shapes as datasets hold them, on the device of `random`."""
+        shapes = self.draw(Dice(random, (count,)))
+        shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"])
+        return {key: rows.to(getattr(torch, FIELD_TYPES[key])).contiguous() for key, rows in shapes.items()}
+
+
+def choose(choice: Tensor, *options: Tensor) -> Tensor:
+    """Element by element, the option that `choice` numbers. All of them broadcast together."""
+    chosen = options[0]
+    for number, option in enumerate(options[1:], 1):
+        chosen = torch.where(choice == number, option, chosen)
+    return chosen
+
+
+def rotation(axis: int, angle: Tensor) -> Tensor:
+    """Matrices (..., 3, 3) that turn column vectors about a coordinate axis."""
+    matrix = angle.new_zeros(*angle.shape, 3, 3)
+    first, second = (axis + 1) % 3, (axis + 2) % 3
+    matrix[..., axis, axis].fill_(1)
+    matrix[..., first, first] = matrix[..., second, second] = angle.cos()
+    matrix[..., second, first], matrix[..., first, second] = angle.sin(), -angle.sin()
+    return matrix

@@ -1,0 +1,151 @@
+"""Shapes of several parts, arranged like made objects: a body, and parts that stand on faces of others."""
+
+import math
+from functools import cache
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from ssl3d.data.generators.base import Dice, ShapeGenerator, rotation
+from ssl3d.data.generators.sweeps import FORMS, Build, Profile, Section, sample_by_area, sweep
+from ssl3d.data.info import GEOMETRY, Batch
+
+ROLES = ("body", "above", "below", "beside")
+
+
+class Composite(ShapeGenerator):
+    """Everything to be learnt follows from the geometry.
+
+    The class is the body's form. A part's label is its role, which is where it lies from the body, and
+    its colour is that of its form, shaded by its role.
+    """
+
+    max_parts: int = Field(8, ge=1, le=16)
+    curves: bool = True
+    """SimpleShape's curves as cross-sections."""
+    profiles: bool = True
+    """Cones, balls and vases."""
+    thin: bool = True
+    """Boards, bars, discs and rods."""
+    stretch: bool = True
+    open_ends: bool = True
+    bend: bool = True
+    sideways: bool = True
+    tilt: bool = True
+    symmetry: bool = True
+    tint: bool = True
+    """A small random shift of each part's colour."""
+
+    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors"}
+
+    @property
+    def classes(self) -> list[str]:
+        return [
+            name
+            for name, form in FORMS.items()
+            if (self.curves or form.section != Section.CURVE)
+            and (self.profiles or form.profile == Profile.STRAIGHT)
+            and (self.thin or form.build == Build.BLOCK)
+        ]
+
+    @property
+    def class_parts(self) -> list[list[int]]:
+        return torch.arange(len(self.classes) * len(ROLES)).view(-1, len(ROLES)).tolist()
+
+    def draw(self, dice: Dice) -> Batch:
+        part_dice = dice.each(self.max_parts)
+        form = part_dice.integer(0, len(self.classes) - 1)
+        traits = _traits(tuple(self.classes), dice.device)[form]
+        section, profile, build = traits[..., :3].unbind(-1)
+        capped = ~part_dice.chance(0.15 * self.open_ends, 2) | (build == Build.FLAT)[..., None]
+        size = self._sizes(section, build, part_dice)
+        grids = self._posed(sweep(section, profile, capped, part_dice), size, part_dice)
+
+        extent = grids.flatten(3).abs().amax(3)
+        seat = torch.where(profile == Profile.STRAIGHT, torch.where(section == Section.SQUARE, 1, 0.65), 0)
+        centre, mirrored = self._arrange(extent, seat, dice)
+        present = torch.arange(self.max_parts, device=dice.device) < dice.integer(1, self.max_parts, 1)
+        copies = present * 2 ** mirrored.sum(-1)
+        points, part = sample_by_area(grids + centre[..., None, None], copies, self.points, dice)
+        flipped = _at_points(mirrored, part) & dice.chance(0.5, 3, self.points)
+
+        role, label = _roles(centre, extent), form[:, 0]
+        shade = 1 + 0.2 * (role == 1) - 0.45 * (role == 2) - 0.2 * (role == 3)
+        colour = traits[..., 3:] * shade[..., None] + part_dice.uniform(-12, 12, 3) * self.tint
+        return {
+            "points": torch.where(flipped, -points, points).mT,
+            "label": label,
+            "parts": label[:, None] * len(ROLES) + role.gather(1, part),
+            "colors": _at_points(colour.clamp(0, 255).to(torch.uint8), part).mT,
+        }
+
+    def _sizes(self, section: Tensor, build: Tensor, dice: Dice) -> Tensor:
+        """Half the width, length and depth (B, P, 3). The body, which comes first, is the largest."""
+        width, length, depth = (dice.uniform(math.log(0.45), 0, 3) * self.stretch).exp().unbind(-1)
+        depth = torch.where((section == Section.ROUND) & dice.chance(0.75), width, depth)
+        thin = dice.uniform(0.04, 0.16)
+        girth = torch.where(build == Build.LONG, thin, 1)
+        size = torch.stack([width * girth, length * torch.where(build == Build.FLAT, thin, 1), depth * girth])
+        largest = dice.uniform(0.25, 0.6) + 0.3 * (build != Build.BLOCK)
+        largest[:, 0].fill_(1)
+        return (size * largest / size.amax(0)).movedim(0, -1)
+
+    def _posed(self, grids: Tensor, size: Tensor, dice: Dice) -> Tensor:
+        """Scale the parts, and bend, lay down or tilt some of them. The body is never tilted."""
+        bow = dice.chance(0.15 * self.bend) * dice.uniform(-0.5, 0.5) * size[..., 1]
+        offset = bow[..., None, None] * grids[:, :, 1] ** 2
+        grids = grids * size[..., None, None]
+        grids[:, :, 0] += offset
+        lying, about_x = dice.chance(0.4 * self.sideways) * (math.pi / 2), dice.chance(0.5)
+        tilt = dice.chance(0.2 * self.tilt) * dice.uniform(-0.7, 0.7)
+        tilt[:, 0].fill_(0)
+        turn = rotation(0, tilt + lying * about_x) @ rotation(2, lying * ~about_x)
+        return (turn @ grids.flatten(3)).view_as(grids)
+
+    def _arrange(self, extent: Tensor, seat: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
+        """Set each part against a face of an earlier one: centred, flush with an edge, or anywhere.
+
+        `extent` (B, P, 3) is half of each bounding box, and `seat` (B, P) how much of a face can carry
+        parts. Returns the centres (B, P, 3), and the axes (B, P, 3) along which a part has a twin.
+        """
+        shapes, parts = torch.arange(len(extent), device=dice.device), dice.each(self.max_parts)
+        parents = (parts.uniform(0, 1) ** 2 * torch.arange(self.max_parts, device=dice.device)).long()
+        face = one_hot(torch.where(parts.chance(0.55), 1, 2 * parts.integer(0, 1)), 3).bool()
+        slide = torch.where(parts.chance(0.6, 3), parts.sign(3), parts.uniform(-1, 1, 3))
+        slide = slide * parts.chance(0.6, 3) * seat.gather(1, parents)[..., None]
+        base = extent[shapes[:, None], parents]
+        offset = torch.where(face, parts.sign(1) * (base + 0.85 * extent), slide * (base - extent).abs())
+        # Most shapes are the same on the left and the right, and some parts at the front and back, as legs are.
+        left_right, front_back = dice.chance(0.8, 1).expand_as(seat), parts.chance(0.4)
+        paired = torch.stack([left_right, torch.zeros_like(front_back), front_back], -1) & self.symmetry
+
+        centre, mirrored = torch.zeros_like(extent), torch.zeros_like(paired)
+        for part in range(1, self.max_parts):
+            anchor, twinned = centre[shapes, parents[:, part]], mirrored[shapes, parents[:, part]]
+            centre[:, part] = anchor + offset[:, part]
+            # Off the middle, a part has a twin only if its parent has one to carry it.
+            mirrored[:, part] = torch.where(anchor == 0, paired[:, part], twinned) & (centre[:, part] != 0)
+        return centre, mirrored
+
+
+def _roles(centre: Tensor, extent: Tensor) -> Tensor:
+    """Each part's index (B, P) in `ROLES`: the side of the body from which its centre lies farthest."""
+    x, y, z = (centre.abs() - extent[:, :1]).unbind(-1)
+    role = torch.where(y < torch.maximum(x, z), 3, torch.where(centre[..., 1] > 0, 1, 2))
+    role[:, 0].fill_(0)
+    return role
+
+
+def _at_points(values: Tensor, part: Tensor) -> Tensor:
+    """From values of parts (B, P, 3) to those of points (B, 3, N)."""
+    return values.mT.gather(2, part[:, None].expand(-1, 3, -1))
+
+
+@cache
+def _traits(names: tuple[str, ...], device: torch.device) -> Tensor:
+    """The section, profile, build and RGB of each form. Cached, since a copy to a GPU waits for it."""
+    forms = [FORMS[name] for name in names]
+    return torch.tensor([[form.section, form.profile, form.build, *form.colour] for form in forms]).to(device)

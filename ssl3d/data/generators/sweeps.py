@@ -1,0 +1,109 @@
+"""The parts of composite shapes. Each is a cross-section swept along Y, so one sampler serves them all."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl3d.data.generators.base import Dice, choose
+from ssl3d.data.generators.curves import Curves
+
+_AROUND, _ALONG = 48, 9
+
+
+class Section(IntEnum):
+    SQUARE, ROUND, CURVE = range(3)
+
+
+class Profile(IntEnum):
+    STRAIGHT, TAPERED, BALL, TURNED = range(4)
+
+
+class Build(IntEnum):
+    BLOCK, FLAT, LONG = range(3)
+
+
+class Form(NamedTuple):
+    section: Section
+    profile: Profile
+    build: Build
+    colour: tuple[int, int, int]
+
+
+FORMS = {
+    "box": Form(Section.SQUARE, Profile.STRAIGHT, Build.BLOCK, (200, 60, 50)),
+    "board": Form(Section.SQUARE, Profile.STRAIGHT, Build.FLAT, (190, 130, 70)),
+    "bar": Form(Section.SQUARE, Profile.STRAIGHT, Build.LONG, (110, 70, 40)),
+    "cylinder": Form(Section.ROUND, Profile.STRAIGHT, Build.BLOCK, (50, 100, 200)),
+    "disc": Form(Section.ROUND, Profile.STRAIGHT, Build.FLAT, (60, 180, 190)),
+    "rod": Form(Section.ROUND, Profile.STRAIGHT, Build.LONG, (130, 135, 145)),
+    "cone": Form(Section.ROUND, Profile.TAPERED, Build.BLOCK, (210, 190, 50)),
+    "ball": Form(Section.ROUND, Profile.BALL, Build.BLOCK, (70, 170, 70)),
+    "vase": Form(Section.ROUND, Profile.TURNED, Build.BLOCK, (140, 80, 190)),
+    "extrusion": Form(Section.CURVE, Profile.STRAIGHT, Build.BLOCK, (210, 110, 170)),
+}
+
+
+def sweep(section: Tensor, profile: Tensor, capped: Tensor, dice: Dice) -> Tensor:
+    """Meshes that fill the cube from -1 to 1, as grids of vertices (..., 3, rings, around).
+
+    `section` and `profile` are (...). `capped` (..., 2) closes the bottom and the top.
+    """
+    radius, height = _profiles(profile, dice)
+    rims = torch.where(capped, 0, radius[..., :: _ALONG - 1])
+    radius = torch.cat([rims[..., :1], radius, rims[..., 1:]], -1)
+    height = torch.cat([height[..., :1], height, height[..., -1:]], -1)
+    x, z = (_sections(section, dice)[..., None, :] * radius[..., None, :, None]).unbind(-3)
+    return torch.stack([x, height[..., None].expand_as(x), z], -3)
+
+
+def _sections(section: Tensor, dice: Dice) -> Tensor:
+    turn = torch.linspace(-1, 1, _AROUND + 1, device=dice.device)
+    circle = torch.stack([(math.pi * turn).cos(), (math.pi * turn).sin()])
+    curve = Curves.draw(dice).at(turn)
+    square = circle / circle.abs().amax(0)
+    return choose(section[..., None, None], square, circle, curve / curve.abs().amax(-1, keepdim=True))
+
+
+def _profiles(profile: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
+    """The radius and the height (..., along) of each ring."""
+    t, profile = torch.linspace(-1, 1, _ALONG, device=dice.device), profile[..., None]
+    tapered = 1 - dice.uniform(0.4, 1, 1) * (1 + t * dice.sign(1)) / 2
+    turned = 0.65 + 0.35 * (dice.uniform(2, 4, 1) * t + dice.uniform(0, 2 * math.pi, 1)).sin()
+    latitude = t * math.pi / 2
+    radius = choose(profile, torch.ones_like(t), tapered, latitude.cos(), turned)
+    return radius / radius.amax(-1, keepdim=True), torch.where(profile == Profile.BALL, latitude.sin(), t)
+
+
+def sample_by_area(grids: Tensor, copies: Tensor, points: int, dice: Dice) -> tuple[Tensor, Tensor]:
+    """Points (B, 3, N) on meshes (B, P, 3, rings, around), and the mesh (B, N) of each.
+
+    A mesh's area counts `copies` (B, P) times.
+    """
+    rings, around = grids.shape[-2:]
+    vertices = grids.transpose(1, 2)
+    # A cell has two triangles, each with a corner of its own and the diagonal that they share.
+    right, above = vertices[..., :-1, 1:], vertices[..., 1:, :-1]
+    corners = (vertices[..., :-1, :-1], vertices[..., 1:, 1:])
+    areas = torch.stack([_area(right - corner, above - corner) for corner in corners], -1)
+    total = (areas * copies[:, :, None, None, None]).flatten(1).cumsum(1)
+    triangle = torch.searchsorted(total, (1 - dice.uniform(0, 1, points)) * total[:, -1:])
+
+    cell, upper = triangle // 2, triangle % 2
+    row, column = cell // (around - 1), cell % (around - 1)
+    mesh = row // (rings - 1)
+    origin = ((row + mesh) * around + column)[:, None].expand(-1, 3, -1)
+    vertices = vertices.flatten(2)
+    own, first, second = (
+        vertices.gather(2, origin + offset) for offset in (upper[:, None] * (around + 1), 1, around)
+    )
+    across = first.lerp(second, dice.uniform(0, 1, 1, points))
+    return own.lerp(across, dice.uniform(0, 1, 1, points).sqrt()), mesh
+
+
+def _area(first: Tensor, second: Tensor) -> Tensor:
+    """Of the parallelograms between edges (B, 3, ...). On a CPU this is faster than `torch.cross`."""
+    (a, b, c), (d, e, f) = first.unbind(1), second.unbind(1)
+    return ((b * f - c * e) ** 2 + (c * d - a * f) ** 2 + (a * e - b * d) ** 2).sqrt()

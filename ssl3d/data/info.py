@@ -1,0 +1,89 @@
+"""What is known of a dataset without reading it."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.workspace import Workspace
+
+Batch = dict[str, Tensor]
+"""Clouds under the keys of `FIELD_TYPES`.
+
+`points` (B, N, 3) lie in the unit sphere with Y up, and any prefix of them is a fair sample. The
+original is `points * scale + centre`, with `centre` (B, 3) and `scale` (B,). Some datasets also have
+`colors` (B, N, 3), `parts` (B, N) and `label` (B,).
+"""
+
+FIELD_TYPES = {
+    "points": "float16",
+    "centre": "float64",
+    "scale": "float64",
+    "label": "int64",
+    "parts": "int16",
+    "colors": "uint8",
+}
+GEOMETRY = frozenset({"points", "centre", "scale"})
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    name: str
+    fingerprint: str
+    """Of the content if packed, and of the generator's settings and the count if generated."""
+    points: int
+    fields: frozenset[str]
+    splits: dict[str, int]
+    """Empty if the dataset is endless."""
+    classes: list[str]
+    class_parts: list[list[int]]
+    """For each class, its global part ids."""
+    stored: bool
+    """False while something must still be generated."""
+    size: int
+    """Bytes on disk; an estimate until it is stored."""
+    origin: Mapping[str, Any]
+    datasets: list[str]
+    """The stored datasets behind it: itself, a mixture's members, or none if it is endless."""
+
+    def require(self, fields: Iterable[str] = (), split: str | None = None) -> None:
+        """Refuse fields or a split that the dataset lacks."""
+        if missing := sorted(set(fields) - self.fields):
+            raise BadInput(
+                f"The dataset '{self.name}' has no {' or '.join(missing)}. "
+                "Choose one that has, such as composite-10k."
+            )
+        if split is not None and split not in self.splits:
+            raise unknown(f"{self.name} split", split, self.splits)
+
+
+DISTRIBUTIONS = {
+    "shapenet55": {"label"},
+    "modelnet40": {"label"},
+    "modelnet40-fewshot": {"label"},
+    "scanobjectnn-bg": {"label"},
+    "scanobjectnn-only": {"label"},
+    "scanobjectnn-hardest": {"label"},
+    "shapenetpart": {"label", "parts"},
+    "densepoint": {"label", "parts", "colors"},
+    "scannet": {"colors"},
+}
+"""The usual names of published datasets, with the fields that they have beyond geometry."""
+
+
+class NotPacked(BadInput):
+    """A published dataset is not in the workspace yet. `command` packs it, and it will have `fields`."""
+
+    def __init__(self, workspace: Workspace, name: str) -> None:
+        self.name = name
+        self.fields = GEOMETRY | DISTRIBUTIONS[name]
+        self.command = command_line(["data", "pack", "FOLDER"], workspace, name)
+        super().__init__(f"The dataset '{name}' is not packed yet. Download it, then run: {self.command}")
+
+
+def command_line(words: Iterable[str], workspace: Workspace, name: str) -> str:
+    """A command that makes the dataset `name`, ready to paste into a shell."""
+    return shlex.join(["ssl3d", *words, "--name", name, "--workspace", str(workspace.root)])

@@ -1,0 +1,76 @@
+"""A stored dataset's table of contents."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ssl3d.core.errors import Damaged
+from ssl3d.core.workspace import Workspace
+from ssl3d.data.info import DatasetInfo, command_line
+from ssl3d.data.recipe import Recipe
+from ssl3d.data.shards import Shard, read_sealed, write_sealed
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """It holds neither the dataset's name nor its path, so the folder can be renamed or moved."""
+
+    fingerprint: str
+    points: int
+    fields: list[str]
+    classes: list[str]
+    class_parts: list[list[int]]
+    origin: dict[str, Any]
+    command: list[str]
+    """The words after `ssl3d` that make the dataset again."""
+    shards: dict[str, list[Shard]]
+
+    @classmethod
+    def load(cls, workspace: Workspace, name: str) -> "Manifest":
+        if recipe := Recipe.named(name):
+            remedy = f"Repair it with: {command_line([*recipe.command, '--replace'], workspace, name)}"
+        else:
+            remedy = f"Pack or generate '{name}' again, with --replace."
+        document = read_sealed(workspace.datasets / name / MANIFEST, remedy)
+        shards = {split: [Shard(**shard) for shard in listed] for split, listed in document["shards"].items()}
+        return cls(**document | {"shards": shards})
+
+    def save(self, folder: Path) -> None:
+        write_sealed(folder / MANIFEST, asdict(self))
+
+    @property
+    def all_shards(self) -> list[Shard]:
+        return [shard for shards in self.shards.values() for shard in shards]
+
+    def info(self, name: str) -> DatasetInfo:
+        return DatasetInfo(
+            name=name,
+            fingerprint=self.fingerprint,
+            points=self.points,
+            fields=frozenset(self.fields),
+            splits={split: sum(shard.clouds for shard in shards) for split, shards in self.shards.items()},
+            classes=self.classes,
+            class_parts=self.class_parts,
+            stored=True,
+            size=sum(shard.size for shard in self.all_shards),
+            origin=self.origin,
+            datasets=[name],
+        )
+
+    def remedy(self, workspace: Workspace, name: str) -> str:
+        """The sentence that tells how to repair a shard."""
+        if not self.command:
+            return f"Write '{name}' again from its source."
+        return f"Repair it with: {command_line(self.command, workspace, name)}"
+
+    def faults(self, workspace: Workspace, name: str) -> list[str]:
+        """Read every byte, and say what is wrong with each damaged shard."""
+        faults = []
+        for shard in self.all_shards:
+            try:
+                shard.verify(workspace.datasets / name, remedy="")
+            except Damaged as fault:
+                faults.append(str(fault).strip())
+        return faults

@@ -1,0 +1,91 @@
+"""Generated datasets before they are stored: what `simpleshape-10k` stands for."""
+
+import json
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ssl3d.core.settings import derive_seed, digest
+from ssl3d.data.generators import GENERATORS, ShapeGenerator
+from ssl3d.data.info import FIELD_TYPES, DatasetInfo
+from ssl3d.data.shards import BLOCK_CLOUDS, Block
+
+_MOST_TEST_SHAPES = 2000
+_BYTES_BESIDE_POINTS = 400
+"""For each shape: its name, label, centre and scale, and its share of the tar headers."""
+_VALUES_PER_POINT = {"points": 3, "colors": 3, "parts": 1}
+
+
+def read_count(text: str) -> int | None:
+    """The positive number that `500`, `10k` or `1m` stands for."""
+    match = re.fullmatch(r"([1-9][0-9]{0,14})([km]?)", text.lower())
+    return int(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]] if match else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    generator: ShapeGenerator
+    count: int | None
+    """Of the train split. None is endless."""
+
+    @classmethod
+    def named(cls, name: str) -> "Recipe | None":
+        """The recipe behind a name like `simpleshape-10k` or `composite-endless`, if it is one."""
+        generator, _, amount = name.rpartition("-")
+        count = read_count(amount)
+        if (count or amount == "endless") and generator in GENERATORS:
+            return cls(GENERATORS.resolve(generator), count)
+        return None
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.generator, self.count)
+
+    @property
+    def splits(self) -> dict[str, int]:
+        if self.count is None:
+            return {}
+        return {"train": self.count, "test": min(-(-self.count // 5), _MOST_TEST_SHAPES)}
+
+    @property
+    def command(self) -> list[str]:
+        name = self.generator.name
+        defaults = GENERATORS.resolve(name).dump()
+        settings = [
+            f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in self.generator.dump().items()
+            if value != defaults[key]
+        ]
+        return ["data", "generate", name, *settings, "--count", str(self.count)]
+
+    def info(self, name: str) -> DatasetInfo:
+        generator = self.generator
+        point_bytes = sum(
+            _VALUES_PER_POINT.get(field, 0) * np.dtype(FIELD_TYPES[field]).itemsize
+            for field in generator.fields
+        )
+        return DatasetInfo(
+            name=name,
+            fingerprint=self.fingerprint,
+            points=generator.points,
+            fields=generator.fields,
+            splits=self.splits,
+            classes=generator.classes,
+            class_parts=generator.class_parts,
+            stored=self.count is None,
+            size=sum(self.splits.values()) * (generator.points * point_bytes + _BYTES_BESIDE_POINTS),
+            origin={"generator": generator.dump()},
+            datasets=[name] if self.count else [],
+        )
+
+    def block(self, split: str, first: int) -> Block:
+        """The block that starts at shape `first`.
+
+        It is drawn whole from a seed of its own and then cut, so a small set is the start of a larger one.
+        """
+        random = torch.Generator().manual_seed(derive_seed(self.generator, split, first))
+        shapes = self.generator.batch(BLOCK_CLOUDS, random)
+        names = [f"{split}-{index}" for index in range(first, min(first + BLOCK_CLOUDS, self.splits[split]))]
+        return {"name": np.array(names)} | {key: shapes[key][: len(names)].numpy() for key in shapes}
