@@ -1,3 +1,51 @@
+"""`ssl3d export` and `ssl3d import`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
 import typer
 
+from ssl3d.cli.command import Assignments, Model, Reply, command
+from ssl3d.core.workspace import Workspace
+
 app = typer.Typer()
+
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.", show_default=False)]
+
+
+@app.command("export")
+@command
+def export(
+    workspace: Workspace,
+    model: Model,
+    out: Out,
+    format: Annotated[
+        Literal["safetensors", "point-mae"],
+        typer.Option(help="point-mae is a checkpoint for Point-MAE's fine-tuning code."),
+    ] = "safetensors",
+) -> Reply:
+    """Write a model's weights with the settings that they need."""
+    from ssl3d.models import export_model, export_point_mae, open_model
+
+    write = export_point_mae if format == "point-mae" else export_model
+    return _written(write(open_model(model, workspace), out.expanduser().resolve()))
+
+
+@app.command("import")
+@command
+def import_(
+    workspace: Workspace,
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint of Point-MAE or Point_Simsiam.")],
+    out: Out,
+    settings: Assignments = None,
+) -> Reply:
+    """Make a model of an official checkpoint. Name its network with encoder=NAME."""
+    from ssl3d.core.notation import read_assignments
+    from ssl3d.models import import_checkpoint
+
+    values = read_assignments(settings or [])
+    return _written(import_checkpoint(checkpoint, values, out.expanduser().resolve()))
+
+
+def _written(path: Path) -> Reply:
+    return Reply({"path": str(path)}, [f"Wrote {path}"])

@@ -1,0 +1,153 @@
+"""A model's folder: `model.safetensors`, and `model.json` with its settings and the weights' hash."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ssl3d.core.errors import BadInput, Damaged
+from ssl3d.core.files import atomically, read_document, write_document
+from ssl3d.core.settings import digest
+from ssl3d.core.workspace import Workspace
+from ssl3d.encoders import ENCODERS, Encoder, EncoderSettings
+from ssl3d.models.strict import check_shapes
+from ssl3d.runs import Folder, find_folder
+
+FORMAT = 1
+WEIGHTS, CARD = "model.safetensors", "model.json"
+_REMEDY = "Restore it from a copy, or make it again."
+_PREPROCESSING = {"up": "y", "centre": "mean of the points", "scale": "farthest point at distance 1"}
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    encoder: EncoderSettings
+    points: int
+    """In each cloud that the model was trained on."""
+    head: dict[str, Any] = field(default_factory=dict)
+    """JSON data that describes what stands on the encoder."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """An opened folder. Its weights are read, and checked against their hash, on first use."""
+
+    folder: Path
+    card: ModelCard
+    modules: tuple[str, ...]
+    sha256: str
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for every copy of this model, wherever it lies."""
+        return digest(self.card.encoder, self.card.points, self.card.head, self.sha256)
+
+    def has(self, name: str) -> bool:
+        return name in self.modules
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        path = self.folder / WEIGHTS
+        content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != self.sha256:
+            raise Damaged(f"{path} is missing or damaged: its hash is not that in {CARD}. {_REMEDY}")
+        return safetensors.torch.load(content)
+
+    def load(self, name: str, module: nn.Module) -> None:
+        """Copy the stored module `name` into `module`, which must have exactly its tensors."""
+        prefix = f"{name}."
+        stored = {key: tensor for key, tensor in self.weights.items() if key.startswith(prefix)}
+        check_shapes(
+            {key: tensor.shape for key, tensor in stored.items()},
+            {key: tensor.shape for key, tensor in module.state_dict(prefix=prefix).items()},
+            f"{self.folder / WEIGHTS} does not fit the {name}",
+            f"Build the {name} with the settings that it was saved with.",
+        )
+        module.load_state_dict({key.removeprefix(prefix): tensor for key, tensor in stored.items()})
+
+    def encoder(self) -> Encoder:
+        """The encoder with its weights, in evaluation mode."""
+        with torch.random.fork_rng(devices=[]):
+            encoder = self.card.encoder.build()
+        self.load("encoder", encoder)
+        return encoder.eval()
+
+
+def save_model(folder: Path, card: ModelCard, modules: Mapping[str, nn.Module]) -> None:
+    """Store the `encoder` and whatever stands on it, in place of any model in `folder`."""
+    save_weights(folder, card, nn.ModuleDict(modules).state_dict())
+
+
+def save_weights(folder: Path, card: ModelCard, weights: Mapping[str, Tensor], replace: bool = True) -> None:
+    """Store tensors named `module.tensor`. Without `replace`, another model in `folder` is refused."""
+    # Copies, since in training all parameters are views of one tensor.
+    copies = {
+        key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, tensor in weights.items()
+    }
+    content = safetensors.torch.save(copies)
+    document = {
+        "encoder": card.encoder.dump(),
+        "points": card.points,
+        "preprocessing": _PREPROCESSING,
+        "head": card.head,
+        "modules": sorted({key.partition(".")[0] for key in weights}),
+        "sha256": hashlib.sha256(content).hexdigest(),
+    }
+    if not replace:
+        refuse_to_replace(folder / WEIGHTS, content)
+    if folder.exists():
+        _write(folder, content, document)
+    else:
+        with atomically(folder) as scratch:
+            _write(scratch, content, document)
+
+
+def refuse_to_replace(path: Path, content: bytes) -> None:
+    if path.parent.is_file():
+        raise BadInput(f"{path.parent} is a file. Give a folder with --out.")
+    if path.exists() and path.read_bytes() != content:
+        raise BadInput(f"{path} holds other weights. Give another folder with --out, or remove it.")
+
+
+def _write(folder: Path, weights: bytes, document: Mapping[str, Any]) -> None:
+    with atomically(folder / WEIGHTS) as scratch:
+        scratch.write_bytes(weights)
+    write_document(folder / CARD, document, version=FORMAT)
+
+
+def open_model(model: str | Path, workspace: Workspace | str | Path | None = None) -> Model:
+    """Open an exported folder, or the model of a run or evaluation, given by its folder, id or a prefix of that."""
+    folder = _locate(model, workspace if isinstance(workspace, Workspace) else Workspace.at(workspace))
+    document = read_document(folder / CARD, version=FORMAT, remedy=_REMEDY)
+    try:
+        encoder = ENCODERS.resolve(document["encoder"])
+        card = ModelCard(encoder, document["points"], document["head"])
+        return Model(folder, card, tuple(document["modules"]), document["sha256"])
+    except (KeyError, TypeError):
+        raise Damaged(f"{folder / CARD} is damaged. {_REMEDY}") from None
+
+
+def _locate(model: str | Path, workspace: Workspace) -> Path:
+    path = Path(model).expanduser()
+    if path.is_file():
+        raise BadInput(
+            f"{path} is a file. Give a model's folder; `ssl3d import` makes one from a checkpoint."
+        )
+    if (path / CARD).exists():
+        return path.resolve()
+    owner = Folder(path.resolve()) if path.is_dir() else find_folder(workspace, str(model))
+    if not (owner.model / CARD).exists():
+        raise BadInput(f"{owner.path} holds no model. A run has one once it is done: see `ssl3d status`.")
+    return owner.model
+
+
+def load_encoder(model: str | Path, workspace: Workspace | str | Path | None = None) -> Encoder:
+    """A model's encoder, on the CPU and in evaluation mode: `load_encoder(model)(points).pooled`."""
+    return open_model(model, workspace).encoder()
