@@ -1,0 +1,44 @@
+"""What `data pack` tells the user about what it stored."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ssl3d.data.info import DatasetInfo
+from ssl3d.data.packing.layout import Layout
+from ssl3d.data.packing.spool import Record
+from ssl3d.data.readers.clouds import counted
+
+_TURNS = {
+    "x": "Turned from X up to Y up.",
+    "y": "Took Y as up. If `ssl3d data show` has the shapes lying down, pack again with --up z.",
+    "z": "Turned from Z up to Y up.",
+}
+
+
+def account(
+    layout: Layout, up: str, splits: Mapping[str, Sequence[Record]], info: DatasetInfo
+) -> Iterator[str]:
+    records = [record for members in splits.values() for record in members]
+    yield _TURNS[up]
+    if layout.published and layout.published != info.splits:
+        sizes = ", ".join(f"{count:,} {split}" for split, count in layout.published.items())
+        yield f"The published set has {sizes}, so scores on this one are not comparable with published ones."
+    if short := [record for record in records if record.points < info.points]:
+        least = min(short, key=lambda record: record.points)
+        yield (
+            f"Repeated points in {counted(len(short), 'cloud')} with fewer than {info.points:,}; "
+            f"{least.name} has only {least.points:,}."
+        )
+    for field, lacking in (
+        ("colours", [record.name for record in records if not record.has_colors]),
+        ("part labels", [record.name for record in records if not record.parts]),
+    ):
+        if 0 < len(lacking) < len(records):
+            yield f"Stored no {field}, since {len(lacking):,} of the shapes have none, such as {min(lacking)}."
+    train, test = splits.get("train", []), splits.get("test", [])
+    trained = {record.content for record in train}
+    if copies := [record.name for record in test if record.content in trained]:
+        yield f"Copies of train shapes make up {len(copies):,} of the test shapes, such as {min(copies)}."
+    if not layout.published and train:
+        untrained = {record.label for record in records} - {record.label for record in train}
+        if names := sorted(layout.classes[label] for label in untrained if label is not None):
+            yield f"These classes have no train shapes: {', '.join(names)}."

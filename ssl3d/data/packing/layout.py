@@ -1,0 +1,79 @@
+"""What a recogniser says about a folder: which shapes it holds, and how to read them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ssl3d.data.readers import Shape, read_shape
+from ssl3d.data.readers.shape import open_text, reading
+
+
+class Item(NamedTuple):
+    """One shape of a dataset."""
+
+    name: str
+    shape: Shape
+    label: int | None = None
+    split: str | None = None
+    """None leaves it to the seeded split."""
+    family: str | None = None
+    """The seeded split never parts a family, such as the cubes of one room."""
+
+
+class Entry(NamedTuple):
+    """One file, and the function that reads its items from it."""
+
+    path: Path
+    read: Callable[[Path], Iterable[Item]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    """The dataset's usual name."""
+    title: str
+    root: Path
+    entries: Sequence[Entry]
+    classes: Sequence[str] = ()
+    class_parts: Sequence[Sequence[int]] = ()
+    up: str = "y"
+    points: int | None = None
+    """How many to store, where the protocol fixes that."""
+    keep_order: bool = False
+    """Whether the first points of each cloud are the published protocol's sample."""
+    archives: bool = False
+    """Whether a file holds too many clouds for a worker to send back at once."""
+    published: Mapping[str, int] = field(default_factory=dict)
+    """The sizes of the splits in the whole distribution."""
+    notes: Sequence[str] = ()
+
+
+def single(path: Path, name: str, label: int | None, split: str | None, family: str | None = None) -> Entry:
+    """The entry of a file that holds one shape, in a format that `read_shape` knows."""
+    return Entry(path, partial(_read_single, name=name, label=label, split=split, family=family))
+
+
+def _read_single(
+    path: Path, name: str, label: int | None, split: str | None, family: str | None
+) -> list[Item]:
+    return [Item(name, read_shape(path), label, split, family)]
+
+
+def find(files: Iterable[Path], pattern: str) -> Iterator[tuple[Path, dict[Path, re.Match[str]]]]:
+    """The files whose paths end in `pattern`, grouped by the folder in which the pattern starts."""
+    ending = re.compile(f"/{pattern}$")
+    found: dict[str, dict[Path, re.Match[str]]] = defaultdict(dict)
+    for path in files:
+        if match := ending.search(str(path)):
+            found[match.string[: match.start() + 1]][path] = match
+    return ((Path(root), matches) for root, matches in found.items())
+
+
+def read_list(path: Path) -> list[str]:
+    """The names in a text file."""
+    with reading(path), open_text(path) as file:
+        return file.read().split()

@@ -1,0 +1,118 @@
+"""ShapeNetPart (Yi et al., 2016) in its three layouts, and DensePoint (Cao and Nagao, 2019), which colours it."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from ssl3d.core.errors import BadInput
+from ssl3d.data.packing.archives import find_ply_data
+from ssl3d.data.packing.layout import Entry, Item, Layout, find
+from ssl3d.data.packing.own import SPLIT_FOLDERS
+from ssl3d.data.packing.shapenet import SYNSETS
+from ssl3d.data.readers.formats import read_shape
+from ssl3d.data.readers.ply import read_header
+from ssl3d.data.readers.shape import Shape, cleaned, reading
+
+_PART_COUNTS = {
+    "airplane": 4, "bag": 2, "cap": 2, "car": 4, "chair": 4, "earphone": 3, "guitar": 3, "knife": 2,
+    "lamp": 4, "laptop": 2, "motorbike": 6, "mug": 2, "pistol": 3, "rocket": 3, "skateboard": 3, "table": 3,
+}  # fmt: skip
+CLASSES = list(_PART_COUNTS)
+CLASS_PARTS = [list(range(*ends)) for ends in pairwise(accumulate(_PART_COUNTS.values(), initial=0))]
+_SPLIT_LISTS = r"shuffled_(train|val|test)_file_list\.json"
+_DENSEPOINT_FIELDS = ["x", "y", "z", "red", "green", "blue", "nx", "ny", "nz", "label"]
+
+
+def _shapenetpart(form: str, root: Path, entries: list[Entry]) -> Layout:
+    published = {"train": 12137, "val": 1870, "test": 2874}
+    title = f"ShapeNetPart ({form})"
+    return Layout("shapenetpart", title, root, entries, CLASSES, CLASS_PARTS, published=published)
+
+
+def hdf5(files: Sequence[Path]) -> Iterator[Layout]:
+    for root, entries in find_ply_data(files, with_parts=True):
+        yield replace(_shapenetpart("HDF5", root, entries), archives=True)
+
+
+def text(files: Sequence[Path]) -> Iterator[Layout]:
+    for form, pattern, read in (
+        ("text with normals", "{}/{}.txt", _read_with_normals),
+        ("pts and seg", "{}/points/{}.pts", _read_pts_and_seg),
+    ):
+        for root, _ in find(files, pattern.format(r"\d{8}", r"[\w-]+")):
+            if not (root / "train_test_split").is_dir():
+                continue
+            entries = []
+            for (synset, model), split in _read_splits(sorted(root.glob("train_test_split/*"))).items():
+                if SYNSETS.get(synset) not in CLASSES:
+                    raise BadInput(f"The lists in {root} name '{synset}', which is no ShapeNetPart category.")
+                label = CLASSES.index(SYNSETS[synset])
+                entries.append(
+                    Entry(root / pattern.format(synset, model), partial(read, label=label, split=split))
+                )
+            yield _shapenetpart(form, root, entries)
+
+
+def _read_splits(files: Sequence[Path]) -> dict[tuple[str, str], str]:
+    """The official split of each synset and model, from the lists among `files`."""
+    splits = {}
+    for root, _ in find(files, _SPLIT_LISTS):
+        for split in ("train", "val", "test"):
+            with reading(path := root / f"shuffled_{split}_file_list.json"):
+                for line in json.loads(path.read_bytes()):
+                    synset, model = line.split("/")[-2:]
+                    splits[synset, model] = split
+    return splits
+
+
+def _read_with_normals(path: Path, label: int, split: str) -> list[Item]:
+    table = np.loadtxt(path, usecols=(0, 1, 2, 6), ndmin=2)
+    return [Item(path.stem, cleaned(Shape(table[:, :3], parts=table[:, 3])), label, split)]
+
+
+def _read_pts_and_seg(path: Path, label: int, split: str) -> list[Item]:
+    points = np.loadtxt(path, usecols=(0, 1, 2), ndmin=2)
+    with reading(labels := path.parents[1] / "points_label" / f"{path.stem}.seg"):
+        local = np.array(labels.read_bytes().split(), int)
+        if len(local) != len(points):
+            raise BadInput(f"it has {len(local):,} labels for {len(points):,} points")
+    # These labels count from 1 within the category.
+    return [Item(path.stem, cleaned(Shape(points, parts=CLASS_PARTS[label][0] + local - 1)), label, split)]
+
+
+def densepoint(files: Sequence[Path]) -> Iterator[Layout]:
+    """Told by its vertices, since copies name their folders differently. Part ids give the category."""
+    clouds = [path for path in files if path.suffix == ".ply"]
+    probes = clouds[:: 1 + len(clouds) // 16]
+    if 2 * sum(map(_is_densepoint, probes)) <= len(probes):
+        return
+    root = Path(os.path.commonpath([path.parent for path in clouds]))
+    listed = {model: split for (_, model), split in _read_splits(files).items()}
+    entries = []
+    for path in clouds:
+        folders = (SPLIT_FOLDERS.get(folder.lower()) for folder in path.parent.relative_to(root).parts)
+        split = next(filter(None, folders), listed.get(path.stem))
+        entries.append(Entry(path, partial(_read_densepoint, split=split)))
+    yield Layout("densepoint", "DensePoint", root, entries, CLASSES, CLASS_PARTS)
+
+
+def _is_densepoint(path: Path) -> bool:
+    with suppress(BadInput), reading(path):
+        rows, properties = read_header(path)[1]["vertex"]
+        return properties == _DENSEPOINT_FIELDS and (39_000 < rows < 41_000 or "ply_files" in path.parts)
+    return False
+
+
+def _read_densepoint(path: Path, split: str | None) -> list[Item]:
+    shape = read_shape(path)
+    if shape.colors is None or shape.parts is None or shape.parts[0] > CLASS_PARTS[-1][-1]:
+        raise BadInput("it lacks DensePoint's colours or its part labels 0 to 49")
+    label = next(label for label, parts in enumerate(CLASS_PARTS) if shape.parts[0] in parts)
+    return [Item(path.stem, shape, label, split)]

@@ -1,0 +1,57 @@
+"""Where sampled clouds wait until all files are read, since only then their order and size are known."""
+
+import hashlib
+import os
+import pickle
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from ssl3d.data.packing.layout import Item
+from ssl3d.data.readers import Cloud
+
+
+@dataclass(slots=True)
+class Record:
+    """What stays in memory of a cloud."""
+
+    name: str
+    label: int | None
+    split: str | None
+    family: str
+    content: bytes
+    """A hash that copies of a file share."""
+    points: int
+    has_colors: bool
+    parts: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, item: Item, cloud: Cloud) -> "Record":
+        content = hashlib.sha1(b"".join(cloud[field].tobytes() for field in ("points", "centre", "scale")))
+        return cls(
+            item.name,
+            item.label,
+            item.split,
+            item.family or item.name,
+            content.digest(),
+            len(cloud["points"]),
+            "colors" in cloud,
+            tuple(np.unique(cloud["parts"]).tolist()) if "parts" in cloud else (),
+        )
+
+
+class Spool:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.records: list[Record] = []
+
+    def add(self, record: Record, cloud: Cloud) -> None:
+        record.offset = self._file.seek(0, os.SEEK_END)
+        pickle.dump(cloud, self._file, protocol=5)
+        self.records.append(record)
+
+    def read(self, record: Record) -> Cloud:
+        self._file.seek(record.offset)
+        return pickle.load(self._file)

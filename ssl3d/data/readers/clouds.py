@@ -1,0 +1,89 @@
+"""Many files as clouds, with one account of all that was wrong with them."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.folders import find_shapes, plain_name
+from ssl3d.data.readers.formats import read_shape
+from ssl3d.data.readers.parallel import count_workers, map_in_order
+from ssl3d.data.readers.sampling import Cloud, check_up, sample_cloud
+from ssl3d.data.readers.shape import Shape, Unreadable, reading
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Findings:
+    """What reading turned up. Workers send theirs along with each cloud."""
+
+    unreadable: list[str] = field(default_factory=list)
+    dropped: int = 0
+    doubts: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, shape: Shape) -> "Findings":
+        return cls(dropped=shape.dropped, doubts=Counter([shape.doubt] if shape.doubt else []))
+
+    def add(self, other: "Findings") -> None:
+        self.unreadable += map(plain_name, other.unreadable)
+        self.dropped += other.dropped
+        self.doubts += other.doubts
+
+    def check(self, skip_bad: bool, any_usable: bool) -> None:
+        """Refuse all unreadable files together, unless the user chose to go on without them."""
+        if self.unreadable and not (skip_bad and any_usable):
+            listing = "".join(f"\n  {problem}" for problem in self.unreadable)
+            remedy = "\nRepair or remove them, or leave them out with --skip-bad." if any_usable else ""
+            raise BadInput(f"{counted(len(self.unreadable), 'file')} cannot be used:{listing}{remedy}")
+
+    def notes(self) -> list[str]:
+        notes = [f"Skipped {problem}." for problem in self.unreadable]
+        if self.dropped:
+            notes.append(f"Dropped {counted(self.dropped, 'point')} with a NaN or missing coordinate.")
+        return notes + [f"In {counted(count, 'file')}, {doubt}." for doubt, count in self.doubts.items()]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def load_clouds(
+    paths: Iterable[Path | str],
+    points: int,
+    up: str = "y",
+    seed: int = 0,
+    *,
+    skip_bad: bool = False,
+    ignore: Iterable[Path] = (),
+) -> Iterator[tuple[str, Cloud]]:
+    """The path and the cloud of each file in or below `paths`, except those in or below `ignore`.
+
+    A cloud is the first `points` of what `data pack` stores for its file, whatever that file's name or
+    neighbours. After an unreadable file nothing more is yielded, and one error lists all such files.
+    """
+    check_up(up)
+    files = find_shapes(paths, ignore)
+    findings, any_usable = Findings(), False
+    load = partial(_load, points=points, up=up, seed=seed)
+    for path, cloud, found in map_in_order(load, files, count_workers(files)):
+        findings.add(found)
+        any_usable |= bool(cloud)
+        if cloud and (skip_bad or not findings.unreadable):
+            yield plain_name(str(path)), cloud
+    findings.check(skip_bad, any_usable)
+    for note in findings.notes():
+        log.warning("%s", note)
+
+
+def _load(path: Path, points: int, up: str, seed: int) -> list[tuple[Path, Cloud, Findings]]:
+    try:
+        with reading(path):
+            shape = read_shape(path)
+            return [(path, sample_cloud(shape, points, up, seed), Findings.of(shape))]
+    except Unreadable as error:
+        return [(path, {}, Findings([str(error)]))]
