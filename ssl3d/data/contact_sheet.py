@@ -16,7 +16,7 @@ _COLUMNS = 8
 
 
 def draw_contact_sheet(workspace: Workspace, name: str, split: str | None, path: Path) -> None:
-    """Draw the first block of `split`, or of a mixture's members. Nothing is stored for it but the picture."""
+    """Draw the first block of `split`, for each member of a mixture. It stores no generated set."""
     members = [describe(workspace, member) for member in read_weighted_sum(name)]
     rows = []
     for info in members:

@@ -50,7 +50,8 @@ def generate_dataset(
             return existing.info(name)
         target = folder if existing else draft
         remove_partials(target)
-        _check_room(target, info)
+        if not existing:
+            _check_room(draft, info)
         log.info("%s '%s': %s.", "Checking" if existing else "Generating", name, decimal(info.size))
         manifest = Manifest(
             fingerprint=info.fingerprint,

@@ -88,7 +88,7 @@ def write_shard(path: Path, blocks: Iterable[Block]) -> Shard:
     """Store blocks, of which all but a split's last are full. The same blocks give the same bytes."""
     clouds = 0
     with atomically(path) as scratch:
-        with scratch.open("wb") as file, TarWriter(file, mtime=0, format=tarfile.USTAR_FORMAT) as writer:
+        with scratch.open("wb") as file, TarWriter(file, mtime=0) as writer:
             for number, block in enumerate(blocks):
                 writer.write({"__key__": f"{number:03d}"} | {f"{field}.npy": block[field] for field in block})
                 clouds += len(block["points"])

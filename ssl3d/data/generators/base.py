@@ -72,7 +72,7 @@ class ShapeGenerator(Component):
     def batch(self, count: int, random: torch.Generator) -> Batch:
         """Shapes as datasets hold them, on the device of `random`."""
         shapes = self.draw(Dice(random, (count,)))
-        shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"])
+        shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"].contiguous())
         return {key: rows.to(getattr(torch, FIELD_TYPES[key])).contiguous() for key, rows in shapes.items()}
 
 

@@ -83,15 +83,17 @@ class Composite(ShapeGenerator):
         }
 
     def _sizes(self, section: Tensor, build: Tensor, dice: Dice) -> Tensor:
-        """Half the width, length and depth (B, P, 3). The body, which comes first, is the largest."""
+        """Half the width, length and depth (B, P, 3). The body, first, is longest and has most area."""
         width, length, depth = (dice.uniform(math.log(0.45), 0, 3) * self.stretch).exp().unbind(-1)
         depth = torch.where((section == Section.ROUND) & dice.chance(0.75), width, depth)
         thin = dice.uniform(0.04, 0.16)
         girth = torch.where(build == Build.LONG, thin, 1)
         size = torch.stack([width * girth, length * torch.where(build == Build.FLAT, thin, 1), depth * girth])
-        largest = dice.uniform(0.25, 0.6) + 0.3 * (build != Build.BLOCK)
-        largest[:, 0].fill_(1)
-        return (size * largest / size.amax(0)).movedim(0, -1)
+        size = size / size.amax(0)
+        area = (size * size.roll(1, 0)).sum(0)
+        scale = (dice.uniform(0.04, 0.4) * area[:, :1] / area).sqrt().minimum(dice.uniform(0.5, 0.9))
+        scale[:, 0].fill_(1)
+        return (size * scale).movedim(0, -1)
 
     def _posed(self, grids: Tensor, size: Tensor, dice: Dice) -> Tensor:
         """Scale the parts, and bend, lay down or tilt some of them. The body is never tilted."""
@@ -115,17 +117,18 @@ class Composite(ShapeGenerator):
         parents = (parts.uniform(0, 1) ** 2 * torch.arange(self.max_parts, device=dice.device)).long()
         face = one_hot(torch.where(parts.chance(0.55), 1, 2 * parts.integer(0, 1)), 3).bool()
         slide = torch.where(parts.chance(0.6, 3), parts.sign(3), parts.uniform(-1, 1, 3))
-        slide = slide * parts.chance(0.6, 3) * seat.gather(1, parents)[..., None]
+        slide = slide * parts.chance(0.7, 3) * seat.gather(1, parents)[..., None]
         base = extent[shapes[:, None], parents]
-        offset = torch.where(face, parts.sign(1) * (base + 0.85 * extent), slide * (base - extent).abs())
-        # Most shapes are the same on the left and the right, and some parts at the front and back, as legs are.
+        side, reach, shift = parts.sign(1), base + 0.85 * extent, slide * (base - extent).abs()
+        # Most shapes mirror left to right, and some parts front to back too, as legs do.
         left_right, front_back = dice.chance(0.8, 1).expand_as(seat), parts.chance(0.4)
         paired = torch.stack([left_right, torch.zeros_like(front_back), front_back], -1) & self.symmetry
 
         centre, mirrored = torch.zeros_like(extent), torch.zeros_like(paired)
         for part in range(1, self.max_parts):
             anchor, twinned = centre[shapes, parents[:, part]], mirrored[shapes, parents[:, part]]
-            centre[:, part] = anchor + offset[:, part]
+            outwards = torch.where(anchor == 0, side[:, part], anchor.sign())
+            centre[:, part] = anchor + torch.where(face[:, part], outwards * reach[:, part], shift[:, part])
             # Off the middle, a part has a twin only if its parent has one to carry it.
             mirrored[:, part] = torch.where(anchor == 0, paired[:, part], twinned) & (centre[:, part] != 0)
         return centre, mirrored
