@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ssl3d.cli import bench, data, evaluate, grid, models, pack, pretrain, results, use
-from ssl3d.core.errors import BadInput, WorkFailed
+from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 
 app = typer.Typer(
     help="Self-supervised pretraining of 3D point-cloud encoders. Start with: ssl3d grid --ablation quick",
@@ -31,3 +31,6 @@ def main(arguments: list[str] | None = None) -> None:
     except (BadInput, WorkFailed, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(1)

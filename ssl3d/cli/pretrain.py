@@ -1,3 +1,33 @@
+"""`ssl3d pretrain`"""
+
 import typer
 
+from ssl3d.cli.command import Assignments, Reply, Rerun, command, table
+from ssl3d.core.workspace import Workspace
+
 app = typer.Typer()
+
+
+@app.command()
+@command
+def pretrain(workspace: Workspace, settings: Assignments = None, rerun: Rerun = False) -> Reply:
+    """Pretrain one encoder, or resume that run. Works under torchrun and srun too.
+
+    Example: ssl3d pretrain encoder=transformer pretext=mae dataset=simpleshape-10k train.steps=8000
+    """
+    from ssl3d import training
+    from ssl3d.core.notation import read_assignments
+    from ssl3d.runs import Folder
+
+    record = training.plan_run(workspace, read_assignments(settings or ()))
+    result = training.pretrain(workspace, record, rerun=rerun)
+    world = training.join(workspace)
+    path, metrics = Folder.of(workspace, record).path, result["metrics"]
+    headline = {name: metrics.get(name) for name in ("loss", "clouds_per_second")}
+    document = {"id": record.id, "name": record.name, "path": path, **headline, **result}
+    shown = [f"Run {record.id} ({record.name}) is done: {path}"]
+    if metrics:
+        shown.append(table(["metric", "value"], ([name, f"{value:.5g}"] for name, value in metrics.items())))
+    if result["collapsed"]:
+        shown.append("The representation has collapsed: all clouds get nearly the same features.")
+    return Reply(document if world.is_main else None, shown, then=world.leave)

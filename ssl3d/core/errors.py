@@ -1,5 +1,6 @@
-"""The two ways in which a command ends badly. Each message names the cause and the remedy."""
+"""The ways in which a command ends early. Each message names the cause and the remedy."""
 
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -14,6 +15,17 @@ class WorkFailed(RuntimeError):
 
 class Damaged(WorkFailed):
     """A stored file is not what was written."""
+
+
+class Stopped(BaseException):
+    """A signal ended the work, which the same command resumes. Like KeyboardInterrupt, it is no failure."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = signal.Signals(number)
+
+    def __str__(self) -> str:
+        return f"Stopped by {self.signal.name}. The same command resumes the work."
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> BadInput:

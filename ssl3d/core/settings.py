@@ -39,6 +39,13 @@ class Settings(BaseModel):
             raise cls._explain(error.errors()[0], prefix) from None
 
     @classmethod
+    def check_keys(cls, values: Mapping[str, Any]) -> None:
+        """Refuse a misspelt key before its absence is mistaken for another fault."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("setting", key, [*cls.model_fields, *cls.dotted_keys()])
+
+    @classmethod
     def _explain(cls, problem: ErrorDetails, prefix: str) -> BadInput:
         parents = [prefix] if prefix else []
         key = ".".join([*parents, *(part for part in problem["loc"] if isinstance(part, str))])
@@ -74,8 +81,14 @@ class Settings(BaseModel):
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
             if Unhashed not in field.metadata and (name, value) not in self.as_before.items():
-                identity[name] = value
+                identity[name] = _identity_of(value)
         return identity
+
+
+def _identity_of(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _identity_of(item) for key, item in value.items()}
+    return value.identity() if isinstance(value, Settings) else value
 
 
 def digest(*values: Any) -> str:

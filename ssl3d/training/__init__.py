@@ -1,0 +1,30 @@
+"""The one training loop, and pretraining on top of it.
+
+    record = plan_run(workspace, {"encoder": "pointnet", "pretext": "byol", "dataset": "simpleshape-10k"})
+    result = pretrain(workspace, record)
+
+A task that trains calls `train` from the work that it gives to `perform`.
+"""
+
+from ssl3d.training.job import perform
+from ssl3d.training.loop import train
+from ssl3d.training.planning import NotApplicable, RunSettings, control_of, plan_run
+from ssl3d.training.pretraining import pretrain
+from ssl3d.training.ranks import World, join
+from ssl3d.training.settings import EngineSettings, TrainSettings
+from ssl3d.training.signals import Stopped
+
+__all__ = [
+    "EngineSettings",
+    "NotApplicable",
+    "RunSettings",
+    "Stopped",
+    "TrainSettings",
+    "World",
+    "control_of",
+    "join",
+    "perform",
+    "plan_run",
+    "pretrain",
+    "train",
+]

@@ -1,0 +1,96 @@
+"""What every pretext is to a run."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.registry import Component
+from ssl3d.data import Batch
+from ssl3d.encoders import Encoder, EncoderSettings, Encoding
+from ssl3d.pretexts.objective import Objective, Scalars
+
+Illustration = dict[str, tuple[Tensor, ...]]
+"""Titled columns of a picture: clouds (B, N, 3), and perhaps their colours (B, N, 3) in [0, 1]."""
+
+
+class PretextSettings(Component):
+    @abstractmethod
+    def build(self, encoder: Encoder, points: int) -> "Pretext":
+        """The pretext over `encoder`, for clouds of that many `points`."""
+
+    @property
+    def recipe(self) -> Mapping[str, Any]:
+        """Defaults for `train.*`."""
+        return {"epochs": 300}
+
+    @property
+    def default_points(self) -> int:
+        return 1024
+
+    @property
+    def fields(self) -> frozenset[str]:
+        """What the dataset must have."""
+        return frozenset({"points"})
+
+    @property
+    def trains_pooled(self) -> bool:
+        """Whether the loss depends on the pooled features. Only then is a class token trained."""
+        return True
+
+    @property
+    def whole_batch(self) -> bool:
+        """Whether the loss compares all clouds of a step."""
+        return False
+
+    def check(self, encoder: EncoderSettings, points: int) -> None:
+        """Refuse what cannot work, before anything is built."""
+        _require_points(points, encoder.fewest_points, encoder.name)
+
+    def check_patches(self, encoder: EncoderSettings, points: int, mask_ratio: float) -> None:
+        """For a pretext that hides some of the encoder's patches."""
+        _require_points(points, max(encoder.patches, encoder.patch_size), f"{self.name} over {encoder.name}")
+        if int(mask_ratio * encoder.patches) == 0:
+            raise BadInput(
+                f"pretext.mask_ratio={mask_ratio} hides none of {encoder.patches} patches. Raise it."
+            )
+
+
+def _require_points(points: int, fewest: int, who: str) -> None:
+    if points < fewest:
+        raise BadInput(
+            f"{who} needs at least {fewest} points a cloud, and gets {points}. "
+            "Raise points, use a dataset that stores more, or choose a smaller encoder.preset."
+        )
+
+
+class Pretext(Objective):
+    def __init__(self, settings: PretextSettings, encoder: Encoder, points: int) -> None:
+        super().__init__()
+        self.settings, self.encoder, self.points = settings, encoder, points
+        self.fields, self.whole_batch = settings.fields, settings.whole_batch
+
+    def illustrate(self, batch: Batch) -> Illustration:
+        """What the pretext does to a batch."""
+        return {"input": (batch["points"],)}
+
+    def kept_modules(self) -> dict[str, nn.Module]:
+        """What the run's model holds."""
+        return {"encoder": self.encoder}
+
+    def head_card(self) -> dict[str, Any]:
+        """Describes the kept modules other than the encoder."""
+        return {}
+
+
+def scalars_of(loss: Tensor, encoding: Encoding, **more: Tensor) -> Scalars:
+    """A step's scalars: the loss with the encoder's penalty, and the spread of its features."""
+    return {"loss": loss + encoding.penalty, "feature_spread": spread(encoding.pooled), **more}
+
+
+def spread(features: Tensor) -> Tensor:
+    """How much the directions of `features` (B, D) differ: 1 if evenly spread, 0 if collapsed."""
+    return F.normalize(features.detach().float(), dim=-1).var(0).sum().sqrt()

@@ -1,0 +1,25 @@
+"""The untrained control, against which every gain is measured."""
+
+from ssl3d.data import Batch
+from ssl3d.encoders import Encoder
+from ssl3d.pretexts.base import Pretext, PretextSettings
+from ssl3d.pretexts.objective import Scalars
+
+
+class ControlSettings(PretextSettings):
+    @property
+    def trains_pooled(self) -> bool:
+        return False
+
+    def build(self, encoder: Encoder, points: int) -> Pretext:
+        return Control(self, encoder, points)
+
+
+class Control(Pretext):
+    """It only holds the encoder: a run saves it without a step."""
+
+    def prepare(self, batch: Batch) -> None:
+        raise TypeError("The control is not trained.")
+
+    def forward(self, views: None) -> Scalars:
+        raise TypeError("The control is not trained.")

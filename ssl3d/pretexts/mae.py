@@ -1,0 +1,27 @@
+"""Point-MAE (Pang et al., 2022). Unlike the official code, it does not embed the hidden patches."""
+
+import torch
+
+from ssl3d.encoders import Encoder
+from ssl3d.geometry import chamfer
+from ssl3d.pretexts.base import Illustration, scalars_of
+from ssl3d.pretexts.masked import Masked, MaskedSettings, Split
+from ssl3d.pretexts.objective import Scalars
+
+
+class MaeSettings(MaskedSettings):
+    def build(self, encoder: Encoder, points: int) -> "Mae":
+        return Mae(self, encoder, points, out_width=3 * encoder.settings.patch_size)
+
+
+class Mae(Masked):
+    """Reconstructs the points of each hidden patch."""
+
+    def forward(self, split: Split) -> Scalars:
+        guess, encoding = self.predict(split.visible, split.hidden.centres)
+        return scalars_of(chamfer(guess.view_as(split.hidden.points), split.hidden.points).mean(), encoding)
+
+    def illustrate_hidden(self, split: Split) -> Illustration:
+        guess, _ = self.predict(split.visible, split.hidden.centres)
+        rebuilt = split.hidden._replace(points=guess.view_as(split.hidden.points))
+        return {"reconstruction": (torch.cat([split.visible.cloud(), rebuilt.cloud()], 1),)}

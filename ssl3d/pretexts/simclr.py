@@ -1,0 +1,47 @@
+"""SimCLR (Chen et al., 2020) on Oyarzun's views."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ssl3d.encoders import Encoder
+from ssl3d.layers import full_precision
+from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
+from ssl3d.pretexts.views import View
+from ssl3d.pretexts.whole_batch import whole_batch
+
+
+class SimClrSettings(SiameseSettings):
+    hidden_width: PositiveInt = 2048
+    width: PositiveInt = 128
+    temperature: PositiveFloat = 0.1
+
+    presets: ClassVar = {"tiny": {"hidden_width": 32, "width": 16}, "small": {"hidden_width": 512}}
+
+    @property
+    def whole_batch(self) -> bool:
+        return True
+
+    def build(self, encoder: Encoder, points: int) -> "SimClr":
+        return SimClr(self, encoder, points)
+
+
+class SimClr(Siamese):
+    """InfoNCE: each view must pick out its twin among all other views of the step."""
+
+    settings: SimClrSettings
+
+    def __init__(self, settings: SimClrSettings, encoder: Encoder, points: int) -> None:
+        super().__init__(settings, encoder, points)
+        self.projector = head(encoder.pooled_width, settings.hidden_width, settings.width)
+
+    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor:
+        directions = torch.cat([whole_batch(F.normalize(projection.float())) for projection in projections])
+        with full_precision(directions):
+            similarity = directions @ directions.T / self.settings.temperature
+        itself = torch.arange(len(directions), device=directions.device)
+        twin = itself.roll(len(directions) // 2)
+        return F.cross_entropy(similarity.masked_fill(itself[:, None] == itself, -torch.inf), twin)

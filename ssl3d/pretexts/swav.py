@@ -1,0 +1,76 @@
+"""SwAV (Caron et al., 2020) on Oyarzun's views. It has no queue, and never freezes the prototypes."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ssl3d.encoders import Encoder
+from ssl3d.layers import full_precision
+from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
+from ssl3d.pretexts.views import View
+from ssl3d.pretexts.whole_batch import whole_batch
+
+
+class SwavSettings(SiameseSettings):
+    hidden_width: PositiveInt = 2048
+    width: PositiveInt = 128
+    prototypes: PositiveInt = 256
+    temperature: PositiveFloat = 0.1
+    epsilon: PositiveFloat = 0.05
+    """The softness of the assignment."""
+    small_views: NonNegativeInt = 2
+    small_crop: float = Field(0.25, gt=0, le=1)
+
+    presets: ClassVar = {
+        "tiny": {"hidden_width": 32, "width": 16, "prototypes": 8},
+        "small": {"hidden_width": 512, "prototypes": 64},
+    }
+
+    @property
+    def whole_batch(self) -> bool:
+        return True
+
+    def build(self, encoder: Encoder, points: int) -> "Swav":
+        return Swav(self, encoder, points)
+
+
+class Swav(Siamese):
+    """Every view predicts which prototypes the other large views are assigned to."""
+
+    settings: SwavSettings
+
+    def __init__(self, settings: SwavSettings, encoder: Encoder, points: int) -> None:
+        super().__init__(settings, encoder, points)
+        self.projector = head(encoder.pooled_width, settings.hidden_width, settings.width)
+        self.prototypes = nn.Parameter(F.normalize(torch.randn(settings.prototypes, settings.width)))
+
+    def make_views(self, points: Tensor) -> list[View]:
+        small = self.settings.replace(crop=self.settings.small_crop, mask="off")
+        return super().make_views(points) + [
+            small.view(points, self.encoder) for _ in range(small.small_views)
+        ]
+
+    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor:
+        with full_precision(self.prototypes):
+            prototypes = F.normalize(self.prototypes)
+            scores = [
+                whole_batch(F.normalize(projection.float()) @ prototypes.T) for projection in projections
+            ]
+        codes = [sinkhorn(large.detach() / self.settings.epsilon) for large in scores[:2]]
+        losses = [
+            F.cross_entropy(score / self.settings.temperature, code)
+            for assigned, code in enumerate(codes)
+            for predicting, score in enumerate(scores)
+            if predicting != assigned
+        ]
+        return torch.stack(losses).mean()
+
+
+def sinkhorn(logits: Tensor, iterations: int = 3) -> Tensor:
+    """Soft assignments (B, K) that sum to 1 for each cloud, and use all prototypes about equally."""
+    for _ in range(iterations):
+        logits = logits.log_softmax(0).log_softmax(1)
+    return logits.exp()

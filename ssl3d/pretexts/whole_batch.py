@@ -1,0 +1,21 @@
+"""For losses that compare all clouds of a step, wherever they were encoded."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._functional_collectives import all_gather_tensor  # the form that compiles
+
+
+def whole_batch(rows: Tensor) -> Tensor:
+    """This rank's `rows` (b, D) among those of all ranks: (B, D).
+
+    Every rank must go on to compute the same loss from them. Each then knows the full gradient of its own
+    rows, so backward needs no exchange: it only makes up for the engine's averaging over ranks.
+    """
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    if ranks == 1:
+        return rows
+    fixed = rows.detach()
+    parts = list(all_gather_tensor(fixed.contiguous(), 0, dist.group.WORLD).chunk(ranks))
+    parts[dist.get_rank()] = fixed + ranks * (rows - fixed)
+    return torch.cat(parts)

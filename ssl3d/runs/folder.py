@@ -1,0 +1,182 @@
+"""The folder of one run or evaluation."""
+
+import fcntl
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from ssl3d.core.errors import BadInput, Damaged, WorkFailed, unknown
+from ssl3d.core.files import read_document, write_document
+from ssl3d.core.workspace import Workspace
+from ssl3d.runs.metric_log import MetricLog
+
+FORMAT = 1
+Document = Literal["record", "progress", "result", "failure"]
+State = Literal["planned", "running", "stopped", "failed", "done"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is to be done, fully resolved. It is all that a job needs besides the workspace."""
+
+    id: str
+    name: str
+    """`encoder/pretext/dataset/seed` for a run, `dataset/task[-variant]` for an evaluation."""
+    settings: dict[str, Any]
+    run: str | None = None
+    """The id of the run that an evaluation belongs to."""
+    identity: dict[str, Any] = field(default_factory=dict)
+    """What a run's id hashes. Runs that differ only in its `seed` repeat one experiment."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Its documents:
+
+    record    the `Record`
+    progress  while training: `step`, `steps`, the latest `metrics`, `collapsed`
+    result    once done: `metrics`, `environment`, and whatever else the work returned
+    failure   after the last attempt failed: `cause`, in a line
+    """
+
+    path: Path
+
+    @classmethod
+    def of(cls, workspace: Workspace, record: Record) -> "Folder":
+        if record.run:
+            return cls(workspace.runs / record.run / "evaluations" / record.id)
+        if "task" in record.settings:  # of a model from outside the workspace
+            return cls(workspace.root / "evaluations" / record.id)
+        return cls(workspace.runs / record.id)
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def pictures(self) -> Path:
+        return self.path / "pictures"
+
+    @property
+    def log(self) -> MetricLog:
+        return MetricLog(self.path / "metrics.jsonl")
+
+    def evaluations(self) -> list["Folder"]:
+        return _folders_in(self.path / "evaluations")
+
+    def file(self, document: Document) -> Path:
+        return self.path / f"{document}.json"
+
+    def write(self, document: Document, content: Mapping[str, Any]) -> None:
+        write_document(self.file(document), content, version=FORMAT)
+
+    def read(self, document: Document) -> dict[str, Any] | None:
+        """The document, or None if it is not there."""
+        remedy = "Repeat the command that made it: finished training is kept."
+        try:
+            return read_document(self.file(document), version=FORMAT, remedy=remedy)
+        except FileNotFoundError:
+            return None
+
+    def declare(self, record: Record) -> None:
+        self.write("record", asdict(record))
+
+    def record(self) -> Record:
+        try:
+            return Record(**self.read("record"))  # type: ignore[arg-type]
+        except TypeError:
+            raise Damaged(f"{self.file('record')} is damaged. Repeat the command that made it.") from None
+
+    def result(self) -> dict[str, Any] | None:
+        """The result, if it is there and whole."""
+        with suppress(Damaged):
+            result = self.read("result")
+            if result and "metrics" in result:
+                return result
+        return None
+
+    def state(self) -> State:
+        """What the files tell. Whether a job waits in a queue is the scheduler's to tell."""
+        if self.result():
+            return "done"
+        if self._is_locked():
+            return "running"
+        if self.cause():
+            return "failed"
+        return "stopped" if self.file("progress").exists() else "planned"
+
+    def cause(self) -> str | None:
+        """Why the last attempt failed, or what of it is damaged."""
+        try:
+            self.read("result")
+            return (self.read("failure") or {}).get("cause")
+        except Damaged as error:
+            return str(error)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's one writer. The lock ends with the process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            # Patience for a `status` that is looking, or a killed writer that is still dying.
+            deadline = time.monotonic() + 3
+            while not _lock(file, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise WorkFailed(f"Another process is working on {self.path}. See `ssl3d status`.")
+                time.sleep(0.1)
+            yield
+
+    def _is_locked(self) -> bool:
+        try:
+            with (self.path / ".lock").open() as file:
+                return not _lock(file, fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+
+    def set_aside(self, workspace: Workspace) -> None:
+        """Move the folder to `replaced/`, so that its work starts afresh and nothing is lost."""
+        if self.path.exists():
+            with self.locked():
+                kept = workspace.root / "replaced" / f"{self.path.name}-{time.time_ns()}"
+                kept.parent.mkdir(exist_ok=True)
+                self.path.rename(kept)
+
+
+def _lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _folders_in(parent: Path) -> list[Folder]:
+    return [Folder(record.parent) for record in sorted(parent.glob("*/record.json"))]
+
+
+def all_runs(workspace: Workspace) -> list[Folder]:
+    return _folders_in(workspace.runs)
+
+
+def find_folder(workspace: Workspace, text: str) -> Folder:
+    """The run, or else the evaluation, whose id starts with `text`."""
+    ids: list[str] = []
+    for pattern in ("runs/*/", "runs/*/evaluations/*/", "evaluations/*/"):
+        paths = list(workspace.root.glob(pattern))
+        matches = [path for path in paths if text and path.name.startswith(text)]
+        if len(matches) == 1:
+            return Folder(matches[0])
+        if matches:
+            names = ", ".join(sorted(path.name for path in matches)[:5])
+            raise BadInput(f"'{text}' starts several ids ({names}). Give more of it.")
+        ids += [path.name for path in paths]
+    raise BadInput(
+        f"{unknown('run or folder', text, ids)} `ssl3d status` lists the runs in {workspace.root}."
+    )

@@ -1,0 +1,85 @@
+"""Accelerate, with or without DeepSpeed, set up so that it does what it seems to do, on CPUs too."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate.state import AcceleratorState
+from torch import nn
+from torch.optim import Optimizer
+
+from ssl3d.core.errors import WorkFailed
+from ssl3d.training.ranks import World, connect
+
+
+@contextmanager
+def accelerated(
+    model: nn.Module, optimiser: Optimizer, zero_stage: int | None, world: World
+) -> Iterator[tuple[Accelerator, nn.Module, Optimizer]]:
+    """The accelerator, and `model` and `optimiser` as it has prepared them."""
+    environment = dict(os.environ)
+    try:
+        if zero_stage is not None or world.size > 1:
+            if not dist.is_initialized():
+                connect(world, dist.HashStore())  # a lone rank needs no port
+            local_rank = world.device.index or 0
+            os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(local_rank))
+            os.environ.setdefault("MASTER_ADDR", "localhost")  # checked, but unused: the ranks are connected
+        plugin = None if zero_stage is None else _deepspeed_plugin(zero_stage)
+        if world.device.type == "cpu":
+            # Accelerator(cpu=True) would drop DeepSpeed, and without this each rank would think itself alone.
+            PartialState(cpu=True)
+        accelerator = Accelerator(mixed_precision="no", deepspeed_plugin=plugin)
+        prepared, prepared_optimiser = accelerator.prepare(model, optimiser)
+        _check(accelerator, prepared, zero_stage, world)
+        yield accelerator, prepared, prepared_optimiser
+        accelerator.free_memory()
+    finally:
+        # The next run in this process must not find this one's choices.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+class _Plugin(DeepSpeedPlugin):
+    def set_deepspeed_weakref(self) -> None:
+        """It serves `transformers` alone, and fails without that."""
+
+
+def _deepspeed_plugin(stage: int) -> DeepSpeedPlugin:
+    logging.disable(logging.WARNING)  # it announces on import that it has found no GPU
+    try:
+        import deepspeed
+    finally:
+        logging.disable(logging.NOTSET)
+
+    # On a CPU it would spend a minute compiling this operator, which training does not need.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    zero: dict[str, Any] = {"stage": stage}
+    if stage:
+        # The norm would synchronise with the host, and a bucket would only copy the one gradient.
+        zero |= {"compute_grad_norm": False, "contiguous_gradients": False}
+    config = {
+        # To DeepSpeed a step is one finished gradient. It is accumulated before, and clipped after.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+    }
+    return _Plugin(hf_ds_config=config, zero3_init_flag=False)
+
+
+def _check(accelerator: Accelerator, prepared: Any, zero_stage: int | None, world: World) -> None:
+    kind = type(prepared).__name__
+    stage = prepared.zero_optimization_stage() if kind == "DeepSpeedEngine" else None
+    exchanges = world.size == 1 or kind in ("DeepSpeedEngine", "DistributedDataParallel")
+    if (stage, accelerator.num_processes) != (zero_stage, world.size) or not exchanges:
+        raise WorkFailed(
+            f"Accelerate made the wrong engine: a {kind} on {accelerator.num_processes} of {world.size} "
+            "ranks. Unset ACCELERATE_* variables, and install the versions that ssl3d requires."
+        )

@@ -1,0 +1,108 @@
+"""Forward and backward of one micro-batch: eager, compiled, or replayed as a CUDA graph."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl3d.core.errors import WorkFailed
+from ssl3d.data import Batch
+from ssl3d.pretexts import Objective, Scalars
+from ssl3d.training.flat import FlatModel
+
+
+class Outcome(NamedTuple):
+    scalars: Scalars
+    gradient: Tensor
+
+
+class Gradients:
+    """Call it with a batch and a seed. What it returns is valid until the next call."""
+
+    def __init__(self, objective: Objective, model: FlatModel, *, bf16: bool) -> None:
+        self.objective, self.model, self.bf16 = objective, model, bf16
+        self.device = model.weights.device
+        on_gpu = self.device.type == "cuda"
+        self.generator = (
+            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        )
+        self.compute: Callable[[Batch], Outcome] = lambda batch: self._differentiate(objective, batch)
+
+    def __call__(self, batch: Batch, seed: int) -> Outcome:
+        self.generator.manual_seed(seed)  # a graph reads the generator anew at each replay
+        return self.compute(batch)
+
+    def _differentiate(self, forward: Callable[[Any], Scalars], batch: Batch) -> Outcome:
+        with torch.no_grad():
+            views = self.objective.prepare(batch)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+            scalars = forward(views)
+        members = list(self.model.members.values())
+        gradient = self.model.join(torch.autograd.grad(scalars["loss"], members, materialize_grads=True))
+        scalars = {name: value.detach().float() for name, value in scalars.items()}
+        # A loss or statistic that is not finite spoils the gradient, which carries the news to all ranks.
+        gradient[0] += 0 * sum((buffers.sum() for buffers in self.model.statistics), scalars["loss"])
+        return Outcome(scalars, gradient)
+
+    def speed_up(self, batch: Batch, *, compile: bool, graph: bool) -> None:
+        """Switch to the fast path, and check on `batch` that it gives the eager path's gradient."""
+        statistics = [buffers.clone() for buffers in self.model.statistics]
+        expected = self(batch, seed=0)
+        allowed = max(0.05, 3 * _distance(self._disturbed(batch), expected))
+        if compile:
+            torch.compiler.reset()
+            # Torch's own random operators keep the compiled step comparable with the eager one.
+            options: dict[str, Any] = {"fallback_random": True}
+            forward = torch.compile(self.objective.forward, fullgraph=True, dynamic=False, options=options)
+            self.compute = lambda batch: self._differentiate(forward, batch)
+        if graph:
+            self.compute = _record(self.compute, batch)
+        error = _distance(self(batch, seed=0), expected)
+        # Where the eager step is not finite, the data is at fault, and the loop will count that.
+        if expected.gradient.isfinite().all() and not error <= allowed:
+            raise WorkFailed(
+                f"The fast step's gradient is {error:.0%} away from the eager step's. "
+                "Run with train.graph=false train.compile=false, and please report this."
+            )
+        for buffers, before in zip(self.model.statistics, statistics, strict=True):
+            buffers.copy_(before)
+
+    def _disturbed(self, batch: Batch) -> Outcome:
+        """The eager step with weights that are off by a rounding error: how much may a right answer differ?
+
+        An untrained Siamese network magnifies rounding so much that no fixed tolerance would do.
+        """
+        weights = self.model.weights.data
+        exact = weights.clone()
+        weights.mul_(1 + torch.randn_like(weights) * (2**-8 if self.bf16 else 2**-20))
+        outcome = self(batch, seed=0)
+        weights.copy_(exact)
+        return outcome
+
+
+def _distance(outcome: Outcome, expected: Outcome) -> float:
+    return float((outcome.gradient - expected.gradient).norm() / expected.gradient.norm().clamp(min=1e-12))
+
+
+def _record(compute: Callable[[Batch], Outcome], example: Batch) -> Callable[[Batch], Outcome]:
+    """`compute` as one CUDA graph."""
+    inputs = {name: values.clone() for name, values in example.items()}
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):  # compiling and tuning must be over before the capture
+            compute(inputs)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # the loader's thread keeps working
+        outcome = compute(inputs)
+    torch.cuda.reset_peak_memory_stats()
+
+    def replay(batch: Batch) -> Outcome:
+        for name, values in batch.items():
+            inputs[name].copy_(values, non_blocking=True)
+        graph.replay()
+        return outcome
+
+    return replay

@@ -1,0 +1,104 @@
+"""From what the user wrote to a run: every value resolved and checked, and the id that they hash to."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.notation import nest
+from ssl3d.core.settings import Settings, Unhashed, digest
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import DatasetInfo, NotPacked, describe
+from ssl3d.encoders import ENCODERS, EncoderSettings
+from ssl3d.pretexts import PretextSettings, resolve_pretext
+from ssl3d.runs import Record
+from ssl3d.training.monitor import MonitorSettings
+from ssl3d.training.settings import EngineSettings, TrainSettings
+
+CONTROL = "none"
+
+
+class NotApplicable(BadInput):
+    """The dataset lacks what the pretext or task needs. A grid leaves such a cell out."""
+
+
+class RunSettings(Settings):
+    encoder: EncoderSettings
+    pretext: PretextSettings
+    dataset: Annotated[str, Unhashed]
+    """Its fingerprint is hashed instead of its name."""
+    seed: NonNegativeInt = 0
+    points: PositiveInt | None = None
+    """Points in a cloud. By default the pretext's number, or all that are stored if those are fewer."""
+    train: TrainSettings
+    monitor: Annotated[MonitorSettings, Unhashed] = MonitorSettings()
+    engine: Annotated[EngineSettings, Unhashed] = EngineSettings()
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> "RunSettings":
+        """Parse nested or dotted values over the pretext's recipe. It needs no dataset."""
+        values = nest(values)
+        cls.check_keys(values)
+        pretext = resolve_pretext(values.get("pretext", {}))
+        encoder = ENCODERS.resolve(values.get("encoder", {})).trained_through(pooled=pretext.trains_pooled)
+        train = TrainSettings.from_recipe(pretext.recipe, values.get("train", {}))
+        if pretext.name == CONTROL:
+            values["dataset"] = CONTROL
+        return cls.parse({**values, "encoder": encoder, "pretext": pretext, "train": train})
+
+    @property
+    def cloud_points(self) -> int:
+        return self.points or self.pretext.default_points
+
+
+def plan_run(
+    workspace: Workspace,
+    values: Mapping[str, Any],
+    describe: Callable[[Workspace, str], DatasetInfo] = describe,
+) -> Record:
+    """Raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
+
+    A grid passes a `describe` that remembers its answers.
+    """
+    run = RunSettings.read(values)
+    run.pretext.check(run.encoder, run.cloud_points)
+    if run.pretext.name == CONTROL:
+        # Untrained weights owe nothing to data or budget, so all grids share one control.
+        untrained = TrainSettings(steps=1)
+        return _record(run.replace(points=run.cloud_points, train=untrained), CONTROL, None)
+    try:
+        data = describe(workspace, run.dataset)
+    except NotPacked as missing:
+        _check_fields(run, missing.fields)
+        raise
+    _check_fields(run, data.fields)
+    if run.points and run.points > data.points:
+        raise BadInput(f"points={run.points}, but '{data.name}' stores {data.points} a cloud. Ask for fewer.")
+    if not data.splits.get("train") and data.datasets:
+        raise BadInput(f"'{data.name}' has no train split, and pretraining reads no other.")
+    train = run.train.resolved(data.splits.get("train"))
+    run = run.replace(points=min(run.cloud_points, data.points), train=train)
+    run.pretext.check(run.encoder, run.cloud_points)
+    run.monitor.check(workspace, describe)
+    return _record(run, data.fingerprint, data.splits.get("train"))
+
+
+def control_of(workspace: Workspace, run: Record) -> Record:
+    """The untrained encoder to compare a run with: the same network, pooling, points and seed."""
+    alike = {key: run.settings[key] for key in ("encoder", "points", "seed", "engine")}
+    return plan_run(workspace, {**alike, "pretext": CONTROL})
+
+
+def _check_fields(run: RunSettings, fields: frozenset[str]) -> None:
+    if lacking := run.pretext.fields - fields:
+        raise NotApplicable(
+            f"{run.pretext.name} needs {' and '.join(sorted(lacking))}, which '{run.dataset}' does not have. "
+            "Use a dataset that does, such as composite-10k."
+        )
+
+
+def _record(run: RunSettings, fingerprint: str, shapes: int | None) -> Record:
+    name = f"{run.encoder.name}/{run.pretext.name}/{run.dataset}/{run.seed}"
+    identity = run.identity() | {"data": {"fingerprint": fingerprint, "shapes": shapes}}
+    return Record(digest(identity), name, run.dump(), identity=identity)

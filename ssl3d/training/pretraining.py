@@ -1,0 +1,87 @@
+"""One run: pretrain an encoder, and leave its model, curves and picture in the run's folder."""
+
+import logging
+from contextlib import closing
+from statistics import median
+from typing import Any
+
+import torch
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import Share, Source, open_source
+from ssl3d.models import ModelCard, save_model
+from ssl3d.pretexts import Pretext
+from ssl3d.runs import Folder, Record
+from ssl3d.training.job import perform
+from ssl3d.training.loop import train
+from ssl3d.training.monitor import Monitor, has_collapsed
+from ssl3d.training.planning import CONTROL, RunSettings, plan_run
+from ssl3d.training.ranks import World, join
+
+log = logging.getLogger(__name__)
+
+
+def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> dict[str, Any]:
+    """Do the run that `plan_run` made, or what is left of it, and return its result."""
+    run = RunSettings.read(record.settings)
+    if plan_run(workspace, record.settings).id != record.id:
+        raise BadInput(
+            f"The dataset or the code has changed since {record.name} was planned. Launch it again."
+        )
+    if run.pretext.name != CONTROL:
+        run.train.check_ranks(join(workspace).size, whole_batch=run.pretext.whole_batch)
+
+    def work(folder: Folder, world: World) -> dict[str, Any]:
+        if not world.on_main(folder.model.exists):
+            if world.is_main:
+                log.info("Pretraining %s (%s)", record.name, record.id)
+            _learn(run, workspace, folder, world)
+        return world.on_main(lambda: _summarise(folder))
+
+    return perform(workspace, record, work, rerun=rerun)
+
+
+def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World) -> None:
+    torch.manual_seed(run.seed)  # the encoder is built first, so a run starts from its control's weights
+    pretext = run.pretext.build(run.encoder.build(), run.cloud_points)
+    if run.pretext.name != CONTROL:
+        source = open_source(workspace, run.dataset)
+        monitor = Monitor.of(
+            pretext.encoder, run.monitor, run.train, workspace, run.dataset, run.cloud_points
+        )
+        train(
+            pretext,
+            source,
+            run.train,
+            engine=run.engine,
+            seed=run.seed,
+            folder=folder,
+            world=world,
+            monitor=monitor,
+        )
+        world.on_main(lambda: _draw(pretext, source, folder, world))
+    card = ModelCard(encoder=run.encoder, points=run.cloud_points, head=pretext.head_card())
+    world.on_main(lambda: save_model(folder.model, card, pretext.kept_modules()))
+
+
+@torch.no_grad()
+def _draw(pretext: Pretext, source: Source, folder: Folder, world: World) -> None:
+    from ssl3d.core.pictures import Panel, draw_clouds
+
+    with closing(source.batches(Share(0, 4, 1, range(1), 0), pretext.fields, world.device)) as stream:
+        (batch,) = next(stream)
+    torch.manual_seed(0)
+    columns = pretext.eval().illustrate(batch)
+    rows = [
+        [Panel(title, *(part[row].float().cpu() for part in column)) for title, column in columns.items()]
+        for row in range(4)
+    ]
+    draw_clouds(rows, folder.pictures / "pretext.png")
+
+
+def _summarise(folder: Folder) -> dict[str, Any]:
+    metrics = folder.log.latest()
+    if rates := [entry.metrics["clouds_per_second"] for entry in folder.log.read()]:
+        metrics["clouds_per_second"] = median(rates)
+    return {"metrics": metrics, "seconds": metrics.pop("seconds", 0.0), "collapsed": has_collapsed(metrics)}

@@ -1,0 +1,152 @@
+"""How an objective is optimised, and by which engine."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.settings import Settings, Unhashed
+
+
+class TrainSettings(Settings):
+    """The defaults are Oyarzun's pretraining recipe. Pretexts and tasks bring their own."""
+
+    steps: PositiveInt | None = None
+    epochs: Annotated[PositiveFloat | None, Unhashed] = None
+    """Another way to give `steps`."""
+    batch_size: int = Field(128, ge=2)
+    """Clouds in one optimiser step, over all ranks."""
+    micro_batch_size: int | None = Field(None, ge=2)
+    """Clouds in one forward pass, which is what BatchNorm sees. By default the whole batch."""
+    lr: PositiveFloat = 1e-3
+    final_lr: NonNegativeFloat = 1e-6
+    """Where the warm-up starts, and below which the schedule does not fall."""
+    warmup: float = Field(1 / 30, ge=0, le=1)
+    """A fraction of the steps."""
+    schedule: Literal["cosine", "step"] = "cosine"
+    halve_every: float = Field(0.05, gt=0, le=1)
+    """For the step schedule: a fraction of the steps."""
+    weight_decay: NonNegativeFloat = 0.05
+    clip: NonNegativeFloat = 0.0
+    """The largest gradient norm of each parameter group. 0 does not clip."""
+    precision: Literal["mixed", "bf16", "fp32"] = "mixed"
+
+    graph: Annotated[bool, Unhashed] = True
+    """On a GPU, replay forward and backward as a CUDA graph."""
+    compile: Annotated[bool | None, Unhashed] = None
+    """By default on a GPU, when the run is long enough to repay it."""
+    checkpoint_every: Annotated[PositiveInt | None, Unhashed] = None
+    """In steps. By default every two minutes, or more rarely where saving is slow."""
+    log_every: Annotated[PositiveInt | None, Unhashed] = None
+    """In steps. By default a hundredth of the run, and at most 50."""
+
+    @classmethod
+    def from_recipe(cls, recipe: Mapping[str, Any], values: Any) -> Self:
+        """The user's `train.*` values over a recipe. The user's budget replaces the recipe's."""
+        if not isinstance(values, Mapping):
+            return cls.parse(values, "train")
+        if values.get("steps") is not None or values.get("epochs") is not None:
+            recipe = {**recipe, "steps": None, "epochs": None}
+        return cls.parse({**recipe, **values}, "train")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("Give one of train.steps and train.epochs, and set the other to null")
+        if self.batch_size % self.micro_batch:
+            raise ValueError(
+                f"train.micro_batch_size={self.micro_batch_size} does not divide "
+                f"train.batch_size={self.batch_size}. Choose one that does"
+            )
+        return self
+
+    def resolved(self, shapes: int | None) -> Self:
+        """With the budget in steps, for a dataset of that many `shapes`, and the micro-batch spelt out."""
+        steps = self.steps
+        if self.epochs is not None:
+            if shapes is None:
+                raise BadInput("An endless dataset has no epochs. Give the budget as train.steps=N.")
+            steps = math.ceil(self.epochs * shapes / self.batch_size)
+        return self.replace(steps=steps, epochs=None, micro_batch_size=self.micro_batch)
+
+    @property
+    def budget(self) -> int:
+        """The steps, once `resolved`."""
+        assert self.steps is not None
+        return self.steps
+
+    @property
+    def micro_batch(self) -> int:
+        return min(self.micro_batch_size or self.batch_size, self.batch_size)
+
+    @property
+    def lanes(self) -> int:
+        """Micro-batches in a step."""
+        return self.batch_size // self.micro_batch
+
+    def check_ranks(self, ranks: int, *, whole_batch: bool = False) -> None:
+        """Refuse a number of ranks that cannot share the micro-batches evenly.
+
+        A loss over the `whole_batch` also needs them all at once, one on each rank.
+        """
+        if self.lanes % ranks == 0 and not (whole_batch and self.lanes > ranks):
+            return
+        problem = (
+            f"{ranks} ranks cannot share {self.lanes} micro-batch{'es' * (self.lanes > 1)} a step"
+            if self.lanes % ranks
+            else "This loss compares the whole batch, so it cannot accumulate gradients"
+        )
+        remedy = (
+            f"Choose a train.batch_size that {ranks} divides"
+            if self.batch_size % ranks
+            else f"Set train.micro_batch_size={self.batch_size // ranks}"
+        )
+        raise BadInput(f"{problem}. {remedy}, or change the number of ranks.")
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of `step`, counted from 0."""
+        warm = self.warmup * self.budget
+        floor = min(self.final_lr, self.lr)
+        if step + 1 < warm:
+            return floor + (self.lr - floor) * (step + 1) / warm
+        if self.schedule == "step":
+            return max(floor, self.lr * 0.5 ** int(step / (self.halve_every * self.budget) + 1e-9))
+        progress = max(0, step - warm) / max(1, self.budget - warm)
+        return floor + (self.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class EngineSettings(Settings):
+    """Who exchanges and applies the gradients. Every choice reaches the same weights."""
+
+    name: Literal["auto", "deepspeed", "ddp"] = "auto"
+    """`auto` is DeepSpeed on GPUs, and plain Accelerate on CPUs."""
+    zero: int | None = Field(None, ge=0, le=3)
+    """The ZeRO stage. By default 0 on one rank, and 1 on several."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("zero")
+    @classmethod
+    def _refuse_stage_3(cls, zero: int | None) -> int | None:
+        if zero == 3:
+            raise ValueError(
+                "ZeRO stage 3 shards the weights, which the replayed step needs whole. Use 1 or 2"
+            )
+        return zero
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name == "ddp" and self.zero is not None:
+            raise ValueError("ZeRO needs engine=deepspeed")
+        return self
+
+    def zero_stage(self, *, gpu: bool, ranks: int) -> int | None:
+        """None stands for plain Accelerate."""
+        if self.zero is None and (self.name == "deepspeed" or (self.name == "auto" and gpu)):
+            return int(ranks > 1)
+        return self.zero
