@@ -18,7 +18,7 @@ _COLUMNS = 8
 def draw_contact_sheet(workspace: Workspace, name: str, split: str | None, path: Path) -> None:
     """Draw the first block of `split`, for each member of a mixture. It stores no generated set."""
     members = [describe(workspace, member) for member in read_weighted_sum(name)]
-    rows = []
+    rows: list[tuple[Panel, ...]] = []
     for info in members:
         panels = _panels(info, _first_block(workspace, info, split))[: BLOCK_CLOUDS // min(len(members), 4)]
         for start in range(0, len(panels), _COLUMNS):

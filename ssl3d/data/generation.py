@@ -1,7 +1,6 @@
 """Storing a generated dataset: in parallel, and from where a killed process left off."""
 
 import logging
-import os
 import shutil
 import threading
 from collections.abc import Iterator
@@ -21,11 +20,10 @@ from ssl3d.data.info import DatasetInfo
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.recipe import Recipe
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_CLOUDS, Block, Shard, shard_file, write_shard
+from ssl3d.data.workers import most_workers
 from ssl3d.data.writing import check_name, claimed, existing_manifest, name_taken, publish
 
 log = logging.getLogger(__name__)
-
-_MOST_WORKERS = 16
 
 
 def generate_dataset(
@@ -120,8 +118,7 @@ def _thread_pool(workers: int | None) -> Iterator[tuple[ThreadPoolExecutor, thre
     Threads suffice, since tensor code releases the interpreter lock, and no kill can orphan them. Each
     computes on one core, because torch rounds differently when it splits an operation.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool, stopping = ThreadPoolExecutor(workers or min(cores, _MOST_WORKERS)), threading.Event()
+    pool, stopping = ThreadPoolExecutor(workers or most_workers()), threading.Event()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

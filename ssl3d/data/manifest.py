@@ -34,8 +34,8 @@ class Manifest:
         else:
             remedy = f"Pack or generate '{name}' again, with --replace."
         document = read_sealed(workspace.datasets / name / MANIFEST, remedy)
-        shards = {split: [Shard(**shard) for shard in listed] for split, listed in document["shards"].items()}
-        return cls(**document | {"shards": shards})
+        splits = document.pop("shards")
+        return cls(**document, shards={split: [Shard(**each) for each in splits[split]] for split in splits})
 
     def save(self, folder: Path) -> None:
         write_sealed(folder / MANIFEST, asdict(self))

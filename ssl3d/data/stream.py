@@ -99,7 +99,10 @@ def _read_ahead(steps: Iterator[list[Batch]], depth: int, device: torch.device) 
         while True:
             batches = coming.popleft().result()
             coming.append(thread.submit(read))
-            yield [{key: b[key].to(device, non_blocking=gpu is not None) for key in b} for b in batches]
+            yield [
+                {key: rows.to(device, non_blocking=gpu is not None) for key, rows in batch.items()}
+                for batch in batches
+            ]
     finally:
         thread.shutdown(cancel_futures=True)
 

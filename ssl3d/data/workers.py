@@ -1,0 +1,11 @@
+"""How many cores making a dataset may use."""
+
+import os
+
+_MOST_WORKERS = 16
+"""More would crowd a shared login node."""
+
+
+def most_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_WORKERS)
