@@ -1,0 +1,23 @@
+"""Downstream tasks, which tell how good an encoder is.
+
+    record = plan_evaluation(workspace, run, {"task": "probe", "dataset": "modelnet40"})
+    result = evaluate(workspace, record)
+
+Planning must stay quick, so the tasks import scikit-learn, UMAP and Matplotlib only when they run.
+"""
+
+from ssl3d.evaluation.evaluating import evaluate
+from ssl3d.evaluation.planning import plan_evaluation, plan_model_evaluation, task_settings, trains
+from ssl3d.evaluation.task import Task, Trial
+from ssl3d.evaluation.tasks import TASKS
+
+__all__ = [
+    "TASKS",
+    "Task",
+    "Trial",
+    "evaluate",
+    "plan_evaluation",
+    "plan_model_evaluation",
+    "task_settings",
+    "trains",
+]

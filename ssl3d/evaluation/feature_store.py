@@ -1,0 +1,58 @@
+"""Features in the workspace's cache: a bare float32 matrix, mapped into memory, and a document beside it."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from ssl3d.core.errors import Damaged
+from ssl3d.core.files import atomically, read_document, remove_partials, write_document
+from ssl3d.core.settings import digest
+from ssl3d.core.workspace import Workspace
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    path: Path
+
+    @classmethod
+    def of(cls, workspace: Workspace, *identity: Any) -> "FeatureStore":
+        return cls(workspace.cache / "features" / digest(FORMAT, *identity))
+
+    def lock(self) -> FileLock:
+        """Held while writing, so that jobs which need the same features extract them once."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path / "lock")
+
+    def read(self) -> tuple[np.ndarray, dict[str, Any]] | None:
+        """The features and their details. None if they are absent or damaged: they can be made again."""
+        with suppress(FileNotFoundError, Damaged, ValueError, KeyError):
+            details = read_document(self.path / "features.json", version=FORMAT, remedy="")
+            features = np.memmap(self.path / "features.f32", np.float32, "r", shape=tuple(details["shape"]))
+            if _checksum(features) == details["checksum"]:
+                return features, details
+        return None
+
+    def write(self, blocks: Iterable[np.ndarray], details: Mapping[str, Any]) -> np.ndarray:
+        """Store blocks (n, D) as they come, under the `lock`, and return them as one matrix."""
+        remove_partials(self.path)
+        rows = 0
+        with atomically(self.path / "features.f32") as scratch, scratch.open("wb") as file:
+            for block in blocks:
+                file.write(block.tobytes())
+                rows += len(block)
+        features = np.memmap(self.path / "features.f32", np.float32, "r").reshape(rows, -1)
+        summary = {"shape": features.shape, "checksum": _checksum(features)}
+        write_document(self.path / "features.json", {**details, **summary}, version=FORMAT)
+        return features
+
+
+def _checksum(features: np.ndarray) -> int:
+    """A wrapping sum. Unlike a CRC it runs at the speed of memory, which a search of millions needs."""
+    return int(features.view(np.uint32).sum(dtype=np.uint32))

@@ -1,0 +1,82 @@
+"""A frozen encoder's features, extracted once for the probe, retrieval, projection and search."""
+
+import logging
+import zlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from ssl3d.core.errors import WorkFailed
+from ssl3d.core.workspace import Workspace
+from ssl3d.encoders import Encoder
+from ssl3d.encoders.features import pooled_features
+from ssl3d.evaluation.feature_store import FeatureStore
+from ssl3d.evaluation.shapes import Shapes
+from ssl3d.evaluation.task import Trial
+from ssl3d.models import Model
+
+log = logging.getLogger(__name__)
+
+_COMPARED_AT_ONCE = 2048
+
+
+def finite(outputs: Tensor) -> Tensor:
+    """What a network gave, unless it would make a meaningless score."""
+    if not outputs.isfinite().all():
+        raise WorkFailed(
+            "The model gives NaN or infinite values, so its training has diverged. "
+            "Train it again with a lower train.lr."
+        )
+    return outputs
+
+
+def encode(encoder: Encoder, clouds: Iterable[Tensor], total: int) -> Iterator[np.ndarray]:
+    """Blocks of clouds (n, N, 3) -> blocks of features (n, D), with a bar for a `total` of clouds."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        counter = bar.add_task("Encoding", total=total)
+        for points in clouds:
+            yield finite(pooled_features(encoder, points)).numpy()
+            bar.advance(counter, len(points))
+
+
+def stored_features(
+    workspace: Workspace, model: Model, shapes: Shapes, points: int, device: torch.device
+) -> np.ndarray:
+    """(n, D), read-only, from the cache or into it."""
+    data = shapes.dataset.info
+    selection = shapes.splits, len(shapes), zlib.crc32(shapes.rows.tobytes())
+    store = FeatureStore.of(workspace, model.fingerprint, data.fingerprint, selection, points)
+    if stored := store.read():
+        return stored[0]
+    with store.lock():
+        if stored := store.read():
+            return stored[0]
+        log.info("Encoding %s shapes of %s", f"{len(shapes):,}", data.name)
+        clouds = (block["points"] for block in shapes.blocks({"points"}, points))
+        return store.write(encode(model.encoder().to(device), clouds, len(shapes)), {})
+
+
+def features_of(trial: Trial, shapes: Shapes) -> np.ndarray:
+    """(n, D). Their whole split is encoded, so that every subset of it shares one extraction."""
+    whole = trial.shapes(*shapes.splits)
+    features = stored_features(trial.workspace, trial.model, whole, trial.points, trial.world.device)
+    return features[whole.rows.searchsorted(shapes.rows)]
+
+
+def most_similar(queries: np.ndarray, features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For `queries` (Q, D), the indices (Q, count) of the nearest `features` by cosine, and those cosines."""
+    unit = F.normalize(torch.tensor(queries))
+    best, indices = torch.empty(len(unit), 0), torch.empty(len(unit), 0, dtype=torch.int64)
+    for start in range(0, len(features), _COMPARED_AT_ONCE):
+        block = torch.tensor(features[start : start + _COMPARED_AT_ONCE])
+        cosines = unit @ block.T / block.norm(dim=1).clamp(min=1e-12)
+        rows = torch.arange(start, start + len(block)).expand_as(cosines)
+        best, kept = torch.cat([best, cosines], 1).topk(min(count, start + len(block)))
+        indices = torch.cat([indices, rows], 1).gather(1, kept)
+    return indices.numpy(), best.clamp(-1, 1).numpy()

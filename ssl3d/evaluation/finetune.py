@@ -1,0 +1,122 @@
+"""Classification with every weight trained, by the protocol of Point-MAE and Oyarzun (2024)."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from ssl3d.data import Batch
+from ssl3d.evaluation.metrics import classification_scores
+from ssl3d.evaluation.networks import Classifier, trained
+from ssl3d.evaluation.shapes import Shapes
+from ssl3d.evaluation.task import USUAL_POINTS, Result, Trial
+from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.geometry import farthest_points, take
+from ssl3d.models import ModelCard, open_model, save_model
+from ssl3d.pretexts import Objective, Scalars, augment
+
+RECIPE = {"epochs": 300, "batch_size": 32, "lr": 5e-4, "warmup": 10 / 300, "clip": 10.0}
+# Training and voting draw 1,024 points at random from 1,200 farthest points.
+_SURPLUS = 1200 / 1024
+
+
+class Classification(Objective):
+    fields = frozenset({"points", "label"})
+
+    def __init__(self, classifier: Classifier, points: int) -> None:
+        super().__init__()
+        self.classifier, self.points = classifier, points
+
+    def prepare(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return varied(batch["points"], self.points), batch["label"]
+
+    def forward(self, views: tuple[Tensor, Tensor]) -> Scalars:
+        points, labels = views
+        logits, penalty = self.classifier(points)
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        return {"loss": F.cross_entropy(logits.float(), labels) + penalty, "train_accuracy": accuracy}
+
+
+def varied(clouds: Tensor, points: int) -> Tensor:
+    """A training view: that many points at random, scaled along each axis and shifted."""
+    return augment.shift(augment.scale(augment.sample({"points": clouds}, points)["points"]))
+
+
+def spread_out(clouds: Tensor, points: int) -> Tensor:
+    """That many farthest points of each cloud. Any prefix of them is a farthest-point sample too."""
+    return take(clouds, farthest_points(clouds.float(), points))
+
+
+class Finetune(TrainingTask):
+    labels: float = Field(1.0, gt=0, le=1)
+    """The fraction of each class's training shapes to learn from."""
+    votes: NonNegativeInt = 10
+    """Augmented passes whose logits `accuracy_voting` averages."""
+
+    @classmethod
+    def recipe(cls, dataset: str) -> dict[str, Any]:
+        return RECIPE
+
+    @property
+    def on_scans(self) -> bool:
+        """ScanObjectNN's protocol takes all 2,048 points, and does not normalise them."""
+        return self.dataset.startswith("scanobjectnn")
+
+    @property
+    def protocol_points(self) -> int:
+        return 2048 if self.on_scans else USUAL_POINTS
+
+    def run(self, trial: Trial) -> Result:
+        folder, world = trial.folder, trial.world
+        train, test = trial.training_shapes().fraction(self.labels, "labels"), trial.test_shapes()
+        if not world.on_main(folder.model.exists):
+            torch.manual_seed(trial.seed)
+            classifier = Classifier(trial.model.encoder(), len(trial.classes))
+            shapes = {"points": self._clouds(trial, train), "label": torch.from_numpy(train.labels)}
+            self.fit(trial, Classification(classifier, trial.points), shapes, folder, trial.seed)
+            world.on_main(
+                lambda: save_model(folder.model, self._card(trial), dict(classifier.named_children()))
+            )
+        return world.on_main(lambda: self._score(trial, test)) | {
+            "train_shapes": len(train),
+            "test_shapes": len(test),
+        }
+
+    def _card(self, trial: Trial) -> ModelCard:
+        head = {"kind": "classifier", "classes": trial.classes, "normalised": not self.on_scans}
+        return ModelCard(
+            trial.model.card.encoder, trial.points, head | {"farthest_of": trial.dataset.info.points}
+        )
+
+    def _clouds(self, trial: Trial, shapes: Shapes) -> Tensor:
+        """(n, N, 3), sampled once and not at every step. The test view is the first `trial.points`."""
+        stored, blocks = trial.dataset.info.points, []
+        kept = min(stored, math.ceil(trial.points * _SURPLUS))
+        for block in shapes.blocks({"points", "centre", "scale"}, stored):
+            points = block["points"]
+            if stored > trial.points:
+                points = spread_out(points.to(trial.world.device), kept).cpu()
+            if self.on_scans:
+                points = (points * block["scale"][:, None, None] + block["centre"][:, None]).float()
+            blocks.append(points)
+        return torch.cat(blocks)
+
+    def _score(self, trial: Trial, test: Shapes) -> Result:
+        from ssl3d.evaluation.figures import draw_confusion
+
+        classifier = trained(open_model(trial.folder.model)).to(trial.world.device)
+        clouds = self._clouds(trial, test)
+
+        guesses = classifier.outputs(clouds[:, : trial.points]).argmax(1).numpy()
+        metrics, confusion = classification_scores(guesses, test.labels, len(trial.classes))
+        if self.votes:
+            torch.manual_seed(trial.seed)
+            logits = torch.zeros(len(test), len(trial.classes))
+            for _ in range(self.votes):
+                logits += classifier.outputs(varied(clouds, trial.points))
+            metrics["accuracy_voting"] = float((logits.argmax(1).numpy() == test.labels).mean())
+        draw_confusion(confusion, trial.classes, trial.folder.pictures / "confusion.png")
+        return {"metrics": metrics, "classes": trial.classes, "confusion": confusion.tolist()}

@@ -1,0 +1,86 @@
+"""An encoder under a task's head. Their children are the modules that a model's folder stores."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ssl3d.core.errors import BadInput
+from ssl3d.encoders import Encoder, PointDecoder
+from ssl3d.evaluation.features import finite
+from ssl3d.layers import Linear, mlp
+from ssl3d.models import Model
+
+CLOUDS_AT_ONCE = 32
+
+
+class Network(nn.Module):
+    """`forward` maps clouds (B, N, 3) to the head's outputs and the encoder's penalty."""
+
+    @torch.no_grad()
+    def outputs(self, points: Tensor) -> Tensor:
+        """For any number of clouds, in fp32 and on the CPU."""
+        device = next(self.parameters()).device
+        batches = [self(batch.to(device).float())[0] for batch in points.split(CLOUDS_AT_ONCE)]
+        return finite(torch.cat(batches).cpu())
+
+
+class Classifier(Network):
+    """(B, N, 3) -> (B, classes)"""
+
+    def __init__(self, encoder: Encoder, classes: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = nn.Sequential(*mlp(encoder.pooled_width, 256, 256, dropout=0.5), Linear(256, classes))
+
+    def forward(self, points: Tensor) -> tuple[Tensor, Tensor | float]:
+        encoding = self.encoder(points)
+        return self.head(encoding.pooled), encoding.penalty
+
+
+class PointLabeller(Network):
+    """(B, N, 3) -> (B, N, outputs): a segmenter, or a colorizer before its tanh."""
+
+    def __init__(self, encoder: Encoder, decoder_width: int, outputs: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.decoder = PointDecoder(encoder, decoder_width)
+        self.head = Linear(decoder_width, outputs)
+
+    def forward(self, points: Tensor) -> tuple[Tensor, Tensor | float]:
+        encoding = self.encoder(points)
+        return self.head(self.decoder(points, encoding)), encoding.penalty
+
+
+def trained(model: Model) -> Network:
+    """The classifier, segmenter or colorizer that a model's card describes, in evaluation mode."""
+    head = model.card.head
+    network: Network
+    with torch.random.fork_rng(devices=[]):
+        match head.get("kind"):
+            case "classifier":
+                network = Classifier(model.card.encoder.build(), len(head["classes"]))
+            case "segmenter":
+                network = PointLabeller(
+                    model.card.encoder.build(), head["decoder_width"], part_count(head["class_parts"])
+                )
+            case "colorizer":
+                network = PointLabeller(model.card.encoder.build(), head["decoder_width"], 3)
+            case _:
+                raise BadInput(
+                    f"{model.folder} is an encoder alone, which predicts nothing. Give a colorize run, "
+                    "or the id that `ssl3d evaluate` prints for task=finetune or task=partseg."
+                )
+    for name, module in network.named_children():
+        model.load(name, module)
+    return network.eval()
+
+
+def part_count(class_parts: Sequence[Sequence[int]]) -> int:
+    return 1 + max(part for parts in class_parts for part in parts)
+
+
+def best_part(logits: Tensor, parts: Sequence[int]) -> Tensor:
+    """(N, all parts) -> (N,): each point's likeliest part among those of its shape's category."""
+    allowed = torch.tensor(parts)
+    return allowed[logits[:, allowed].argmax(1)]

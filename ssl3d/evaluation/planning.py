@@ -1,0 +1,131 @@
+"""From what the user wrote to an evaluation: its settings, its name and its id."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.notation import nest
+from ssl3d.core.settings import digest
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import DatasetInfo, NotPacked, describe
+from ssl3d.encoders import ENCODERS
+from ssl3d.evaluation.task import USUAL_POINTS, Describe, Task
+from ssl3d.evaluation.tasks import TASKS
+from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.models import Model
+from ssl3d.runs import Folder, Record
+from ssl3d.training import NotApplicable
+
+# A grid plans the same few evaluations for thousands of runs, so their settings are keyed as JSON text.
+_remembered = lru_cache(4096)
+
+
+def plan_evaluation(
+    workspace: Workspace, run: Record, values: Mapping[str, Any], describe: Describe = describe
+) -> Record:
+    """An evaluation of a run, which need not be trained yet.
+
+    Raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
+    """
+    name, key, settings = _plan(workspace, run.settings, values, describe)
+    return Record(digest(run.id, name, key), name, settings, run.id)
+
+
+def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> Record:
+    """An evaluation of any model. One that is no run of this workspace goes by its fingerprint."""
+    home = Folder(model.folder.resolve().parent)
+    if home.path.parent == workspace.runs.resolve() and home.file("record").exists():
+        return plan_evaluation(workspace, home.record(), values)
+    as_run = {"encoder": model.card.encoder.dump(), "points": model.card.points, "seed": 0}
+    name, key, settings = _plan(workspace, as_run, values, describe)
+    return Record(digest(model.fingerprint, name, key), name, settings | {"model": model.fingerprint})
+
+
+def task_of(record: Record) -> Task:
+    return _read(_as_text({key: value for key, value in record.settings.items() if key != "model"}))
+
+
+def is_current(record: Record, data: DatasetInfo) -> bool:
+    """Whether the dataset and the code are still those that `record` was planned for."""
+    key = digest(task_of(record), data.fingerprint)
+    return record.id == digest(record.run or record.settings["model"], record.name, key)
+
+
+def trains(record: Record) -> bool:
+    return isinstance(task_of(record), TrainingTask)
+
+
+def task_settings(name: str) -> set[str]:
+    """The keys that a task accepts: groups such as `train`, and dotted keys such as `train.steps`."""
+    kind = type(_read(_as_text({"task": name, "dataset": "any"})))
+    return {*kind.model_fields, *kind.dotted_keys()} - {"name"}
+
+
+def _plan(
+    workspace: Workspace, run: Mapping[str, Any], values: Mapping[str, Any], describe: Describe
+) -> tuple[str, str, dict[str, Any]]:
+    text = _as_text(values)
+    task = _read(text)
+    try:
+        data = task.source(workspace, describe)
+    except NotPacked as missing:
+        _check_fields(task, missing.fields)
+        raise
+    if data.datasets != [data.name]:
+        raise BadInput(
+            f"'{task.dataset}' is endless or mixed. Evaluate on one dataset, such as composite-10k."
+        )
+    _check_fields(task, data.fields)
+    task.check(data)
+
+    usual = task.protocol_points if run["points"] >= USUAL_POINTS else run["points"]
+    points = task.points or min(usual, data.points)
+    if points > data.points:
+        raise BadInput(f"points={points}, but '{data.name}' stores {data.points} a cloud. Ask for fewer.")
+    if points < run["points"] and points < (fewest := _fewest_points(_as_text(run["encoder"]))):
+        raise (BadInput if task.points else NotApplicable)(
+            f"This encoder needs {fewest} points a cloud, and would get {points} from '{data.name}'. "
+            "Raise points, or pack the dataset with more."
+        )
+    seed = run["seed"] if task.seed is None else task.seed
+    name, key, settings = _resolve(text, points, seed, data.fingerprint)
+    return name, key, json.loads(settings)
+
+
+def _as_text(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, default=str)
+
+
+@_remembered
+def _read(text: str) -> Task:
+    values = nest(json.loads(text))
+    if "name" in values:
+        raise unknown("setting", "name", ["task"])
+    name = values.pop("task", None)
+    return TASKS.resolve({**values, "name": name}, prefix="")
+
+
+@_remembered
+def _resolve(text: str, points: int, seed: int, fingerprint: str) -> tuple[str, str, str]:
+    """The name, the hash and the settings. The name owes nothing to the run, so that runs share it."""
+    asked = _read(text)
+    protocol = _read(_as_text({"task": asked.name, "dataset": asked.dataset}))
+    name = f"{asked.dataset}/{'-'.join([asked.name, *asked.variant(protocol)])}"
+    task = asked.replace(points=points, seed=seed)
+    settings = task.dump()
+    return name, digest(task, fingerprint), _as_text({"task": settings.pop("name"), **settings})
+
+
+@_remembered
+def _fewest_points(encoder: str) -> int:
+    return ENCODERS.resolve(json.loads(encoder)).fewest_points
+
+
+def _check_fields(task: Task, fields: frozenset[str]) -> None:
+    if lacking := task.fields - fields:
+        raise NotApplicable(
+            f"{task.name} needs the {min(lacking)} of each shape, which '{task.dataset}' does not have. "
+            "Use a dataset that does, such as composite-10k."
+        )

@@ -1,0 +1,56 @@
+"""The training shapes' frozen features in the plane, by t-SNE and UMAP, and how well classes separate."""
+
+from typing import Literal
+
+import numpy as np
+
+from ssl3d.evaluation.features import features_of
+from ssl3d.evaluation.task import Result, Task, Trial
+from ssl3d.training import NotApplicable
+
+_MOST_SHAPES = 10_000
+_FEWEST_SHAPES = 4
+
+
+class Projection(Task):
+    method: Literal["both", "tsne", "umap"] = "both"
+
+    @property
+    def splits(self) -> set[str]:
+        return {"train"}
+
+    def run(self, trial: Trial) -> Result:
+        from sklearn.metrics import silhouette_score
+
+        from ssl3d.evaluation.figures import draw_projection
+
+        shapes = trial.training_shapes().at_most(self.limit or _MOST_SHAPES)
+        if len(shapes) < _FEWEST_SHAPES or not 1 < len(np.unique(shapes.labels)) < len(shapes):
+            raise NotApplicable(
+                f"A projection needs {_FEWEST_SHAPES} training shapes, two classes, and two shapes of one "
+                f"class. Raise the limit, or add shapes to '{self.dataset}'."
+            )
+        features = features_of(trial, shapes)
+        metrics = {"silhouette": float(silhouette_score(features.astype(float), shapes.labels))}
+        for name, title, project in (("tsne", "t-SNE", _tsne), ("umap", "UMAP", _umap)):
+            if self.method in (name, "both"):
+                collapsed = not np.ptp(features, axis=0).any()  # which both methods would turn into NaN
+                plane = np.zeros((len(shapes), 2)) if collapsed else project(features, trial.seed % 2**32)
+                metrics[f"silhouette_{name}"] = float(silhouette_score(plane, shapes.labels))
+                draw_projection(
+                    plane, shapes.labels, trial.classes, title, trial.folder.pictures / f"{name}.png"
+                )
+        return {"metrics": metrics, "train_shapes": len(shapes)}
+
+
+def _tsne(features: np.ndarray, seed: int) -> np.ndarray:
+    from sklearn.manifold import TSNE
+
+    return TSNE(perplexity=min(100, (len(features) - 1) / 3), random_state=seed).fit_transform(features)
+
+
+def _umap(features: np.ndarray, seed: int) -> np.ndarray:
+    from umap import UMAP
+
+    neighbours = min(30, len(features) - 1)
+    return UMAP(n_neighbors=neighbours, min_dist=0.1, random_state=seed, n_jobs=1).fit_transform(features)

@@ -1,0 +1,46 @@
+"""Retrieval: each test shape is a query against all the others, by the cosine of frozen features."""
+
+import numpy as np
+
+from ssl3d.evaluation.features import features_of, most_similar
+from ssl3d.evaluation.metrics import retrieval_scores
+from ssl3d.evaluation.shapes import Shapes, stratified
+from ssl3d.evaluation.task import Result, Task, Trial
+from ssl3d.training import NotApplicable
+
+_QUERIES_SHOWN, _NEIGHBOURS_SHOWN = 6, 5
+
+
+class Retrieval(Task):
+    @property
+    def splits(self) -> set[str]:
+        return {"test" if self.split == "test" else "train"}
+
+    def run(self, trial: Trial) -> Result:
+        test = trial.test_shapes()
+        if not 1 < len(np.unique(test.labels)) < len(test):
+            raise NotApplicable(
+                f"Retrieval needs {self.split} shapes of two classes, and two shapes of one of them. "
+                f"Raise the limit, or add shapes to '{self.dataset}'."
+            )
+        features = features_of(trial, test)
+        nearest, average = retrieval_scores(features, test.labels)
+        _draw_neighbours(trial, test, features)
+        metrics = {"nn": float(nearest.mean()), "map": float(average.mean())}
+        return {"metrics": metrics, "test_shapes": len(test), "queries": len(nearest)}
+
+
+def _draw_neighbours(trial: Trial, test: Shapes, features: np.ndarray) -> None:
+    from ssl3d.core.pictures import Panel, draw_clouds
+
+    def panel(index: int, role: str = "") -> Panel:
+        (points,) = test.pick(np.array([index])).read({"points"}, trial.points)["points"]
+        return Panel(role + trial.classes[test.labels[index]], points.float())
+
+    queries = stratified(test.labels, _QUERIES_SHOWN, "pictures")
+    neighbours, _ = most_similar(features[queries], features, _NEIGHBOURS_SHOWN + 1)
+    rows = [
+        [panel(query, "query: "), *map(panel, nearest[nearest != query][:_NEIGHBOURS_SHOWN])]
+        for query, nearest in zip(queries, neighbours, strict=True)
+    ]
+    draw_clouds(rows, trial.folder.pictures / "neighbours.png")

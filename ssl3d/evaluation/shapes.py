@@ -1,0 +1,81 @@
+"""Which shapes a task sees. Subsets depend on the labels alone, so all runs are compared on the same ones."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ssl3d.core.settings import derive_seed
+from ssl3d.data import Batch, Dataset
+
+_CLOUDS_AT_ONCE = 1024
+
+
+def stratified(labels: np.ndarray, count: int, purpose: str) -> np.ndarray:
+    """Ascending indices of `count` shapes: one of each class first, and then in the classes' proportions.
+
+    A smaller subset for the same `purpose` lies within a larger one.
+    """
+    shuffled = np.random.default_rng(derive_seed(purpose)).permutation(len(labels))
+    by_class = shuffled[labels[shuffled].argsort(kind="stable")]
+    _, starts, sizes = np.unique(labels[by_class], return_index=True, return_counts=True)
+    rank = np.arange(len(labels)) - starts.repeat(sizes)
+    turn = np.empty(len(labels))
+    turn[by_class] = np.where(rank > 0, (rank + 0.5) / sizes.repeat(sizes), 0)
+    return np.sort(shuffled[turn[shuffled].argsort(kind="stable")[:count]])
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Shapes of a dataset, not read yet."""
+
+    dataset: Dataset
+    splits: tuple[str, ...]
+    rows: np.ndarray
+    """Ascending, into the `splits` laid end to end."""
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, dataset: Dataset, splits: Sequence[str]) -> "Shapes":
+        """Without labels, all shapes are of class 0."""
+        if "label" in dataset.info.fields:
+            labels = np.concatenate([dataset.labels(split) for split in splits])
+        else:
+            labels = np.zeros(sum(dataset.info.splits[split] for split in splits), np.int64)
+        return cls(dataset, tuple(splits), np.arange(len(labels)), labels)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def pick(self, index: np.ndarray) -> "Shapes":
+        """The shapes under a mask, or at ascending indices."""
+        return replace(self, rows=self.rows[index], labels=self.labels[index])
+
+    def at_most(self, count: int | None) -> "Shapes":
+        return self.pick(stratified(self.labels, count, "limit")) if count else self
+
+    def fraction(self, share: float, purpose: str) -> "Shapes":
+        """That share of each class, and at least one shape of it."""
+        count = max(round(share * len(self)), len(np.unique(self.labels)))
+        return self.pick(stratified(self.labels, count, purpose))
+
+    def without(self, others: "Shapes") -> "Shapes":
+        return self.pick(~np.isin(self.rows, others.rows))
+
+    def blocks(self, fields: Collection[str], points: int) -> Iterator[Batch]:
+        """The shapes in order, each with its first `points` points, in bounded memory."""
+        first = 0
+        for split in self.splits:
+            count = self.dataset.info.splits[split]
+            rows = self.rows[(self.rows >= first) & (self.rows < first + count)] - first
+            first += count
+            for start in range(0, len(rows), _CLOUDS_AT_ONCE):
+                block = self.dataset.read(split, fields, rows[start : start + _CLOUDS_AT_ONCE])
+                for field in block.keys() & {"points", "colors", "parts"}:
+                    block[field] = block[field][:, :points].contiguous()
+                yield block
+
+    def read(self, fields: Collection[str], points: int) -> Batch:
+        blocks = list(self.blocks(fields, points))
+        return {field: torch.cat([block[field] for block in blocks]) for field in fields}

@@ -1,0 +1,43 @@
+"""What the tasks that train share: a recipe, and the way into the one loop."""
+
+from abc import abstractmethod
+from typing import Annotated, Any
+
+from pydantic import model_validator
+
+from ssl3d import training
+from ssl3d.core.settings import Unhashed
+from ssl3d.data import Batch, InMemory
+from ssl3d.evaluation.task import Task, Trial
+from ssl3d.pretexts import Objective
+from ssl3d.runs import Folder
+from ssl3d.training import EngineSettings, TrainSettings
+
+
+class TrainingTask(Task):
+    """Every rank calls `run`. Rank 0 alone scores, and it scores the weights of the last step."""
+
+    train: TrainSettings
+    engine: Annotated[EngineSettings, Unhashed] = EngineSettings()
+
+    @classmethod
+    @abstractmethod
+    def recipe(cls, dataset: str) -> dict[str, Any]:
+        """The protocol's `train` settings."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _over_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
+        recipe = cls.recipe(str(values.get("dataset")))
+        return {**values, "train": TrainSettings.from_recipe(recipe, values.get("train", {}))}
+
+    def identity(self) -> dict[str, Any]:
+        # Epochs become steps only when the shapes have been chosen, which planning does not wait for.
+        return super().identity() | {"epochs": self.train.epochs}
+
+    def fit(self, trial: Trial, objective: Objective, shapes: Batch, folder: Folder, seed: int) -> None:
+        source = InMemory(shapes)
+        settings = self.train.resolved(source.size)
+        training.train(
+            objective, source, settings, engine=self.engine, seed=seed, folder=folder, world=trial.world
+        )
