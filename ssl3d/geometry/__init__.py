@@ -1,6 +1,7 @@
 """Batched geometry. It runs in fp32 under autocast, with no host synchronisation."""
 
 from ssl3d.geometry.chamfer import chamfer
+from ssl3d.geometry.compiler import require_c_compiler
 from ssl3d.geometry.grouping import Patches, interpolate, make_patches, take
 from ssl3d.geometry.neighbours import ball_neighbours, nearest_neighbours
 from ssl3d.geometry.normalise import normalise
@@ -16,5 +17,6 @@ __all__ = [
     "nearest_neighbours",
     "normalise",
     "random_indices",
+    "require_c_compiler",
     "take",
 ]

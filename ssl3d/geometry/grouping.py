@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssl3d.geometry.neighbours import nearest_neighbours
+from ssl3d.geometry.precision import precise
 from ssl3d.geometry.sampling import farthest_points
 
 
@@ -25,9 +26,17 @@ class Patches(NamedTuple):
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """Each cloud's `values` (B, N, ...) at its own `index` (B, *S): (B, *S, ...)."""
-    rows = torch.arange(len(values), device=values.device).view(-1, *[1] * (index.dim() - 1))
-    return values[rows, index]
+    """Each cloud's `values` (B, N, ...) at its own `index` (B, *S), from 0 to N - 1: (B, *S, ...)."""
+    if values.dim() < 2 or index.shape[:1] != values.shape[:1]:
+        raise ValueError(
+            f"Values (B, N, ...) and their index (B, ...) must agree in B, "
+            f"but their shapes are {tuple(values.shape)} and {tuple(index.shape)}."
+        )
+    clouds, count = values.shape[:2]
+    starts = torch.arange(clouds, device=values.device).view(clouds, *[1] * (index.dim() - 1)) * count
+    # Plain indexing is slower, and its backward adds in a random order on several CPU threads.
+    rows = values.flatten(0, 1).index_select(0, (index + starts).flatten())
+    return rows.view(*index.shape, *values.shape[2:])
 
 
 def make_patches(points: Tensor, count: int, size: int) -> Patches:
@@ -37,8 +46,10 @@ def make_patches(points: Tensor, count: int, size: int) -> Patches:
 
 
 def interpolate(queries: Tensor, points: Tensor, features: Tensor) -> Tensor:
-    """`features` (B, N, C) of `points` at `queries` (B, Q, 3): the three nearest, by inverse squared distance."""
+    """`features` (B, N, C) of `points` at `queries` (B, Q, 3): the nearest three, weighted by 1 / d²."""
+    if features.dim() != 3 or features.shape[:2] != points.shape[:2] or points.shape[1] == 0:
+        raise ValueError(f"Features {tuple(features.shape)} do not belong to points {tuple(points.shape)}.")
     index = nearest_neighbours(queries, points, min(3, points.shape[1]))
-    weights = 1 / ((take(points, index) - queries.unsqueeze(2)).square().sum(-1) + 1e-8)
+    weights = 1 / ((take(precise(points), index) - queries.unsqueeze(2)).square().sum(-1) + 1e-8)
     weights = weights / weights.sum(-1, keepdim=True)
-    return (take(features, index) * weights.unsqueeze(-1).to(features.dtype)).sum(2)
+    return (take(features, index) * weights.unsqueeze(-1).to(features.dtype)).sum(2, dtype=features.dtype)

@@ -1,17 +1,42 @@
+"""Exact neighbour searches. Distances are float32, or float64 if an input is."""
+
 import torch
 from torch import Tensor
 
+from ssl3d.geometry import operators
 
-@torch.no_grad()
+
 def nearest_neighbours(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    """(B, Q, D), (B, N, D) -> (B, Q, k) indices, nearest first."""
-    return torch.cdist(queries.double(), points.double()).topk(k, largest=False).indices
+    """(B, Q, D), (B, N, D) -> (B, Q, k) indices, nearest first; of equally near points, the lower index."""
+    queries, points = _comparable(queries, points)
+    if not 0 <= k <= points.shape[1]:
+        raise ValueError(f"Cannot find {k} neighbours among {points.shape[1]} points.")
+    return operators.nearest(queries, points, k, 0.0)[0]
 
 
-@torch.no_grad()
 def ball_neighbours(queries: Tensor, points: Tensor, radius: float, k: int) -> Tensor:
-    """(B, Q, 3), (B, N, 3) -> (B, Q, k): the lowest indices within `radius`, padded with the first."""
+    """(B, Q, D), (B, N, D) -> (B, Q, k): the lowest indices within `radius`, padded with the first.
+
+    This is PointNet++'s ball query, except that an empty ball holds the nearest point, not point 0.
+    """
+    queries, points = _comparable(queries, points)
     count = points.shape[1]
-    inside = torch.cdist(queries.double(), points.double()) <= radius
-    index = torch.where(inside, torch.arange(count, device=points.device), count).sort(-1).values[..., :k]
-    return torch.where(index == count, index[..., :1], index)
+    if k < 1 or count < 1 or not radius >= 0:
+        raise ValueError(f"Cannot find {k} neighbours within a radius of {radius} among {count} points.")
+    # All points in the ball tie at its radius, and ties go to the lower index.
+    index, distances = operators.nearest(queries, points, min(k, count), radius * radius)
+    first = index[..., :1]
+    index = torch.where(distances <= radius * radius, index, first)
+    return index if k <= count else torch.cat([index, first.expand(-1, -1, k - count)], 2)
+
+
+def _comparable(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    if not (queries.dim() == points.dim() == 3 and queries.shape[::2] == points.shape[::2]):
+        raise ValueError(
+            f"Queries (B, Q, D) and points (B, N, D) must agree in B and D, "
+            f"but their shapes are {tuple(queries.shape)} and {tuple(points.shape)}."
+        )
+    if queries.device != points.device:
+        raise ValueError(f"The queries are on {queries.device}, but the points are on {points.device}.")
+    dtype = torch.promote_types(queries.dtype, points.dtype)
+    return queries.detach().to(dtype), points.detach().to(dtype)

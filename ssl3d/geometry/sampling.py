@@ -1,20 +1,30 @@
+"""Choosing some of a cloud's points."""
+
 import torch
 from torch import Tensor
 
+from ssl3d.geometry import operators
 
-@torch.no_grad()
+
 def farthest_points(points: Tensor, k: int) -> Tensor:
-    """(B, N, 3) -> (B, k) distinct indices, starting at 0."""
-    rows = torch.arange(len(points), device=points.device)
-    nearest = torch.full(points.shape[:2], torch.inf, device=points.device, dtype=points.dtype)
-    chosen = [torch.zeros_like(rows)]
-    for _ in range(k - 1):
-        nearest = nearest.minimum((points - points[rows, chosen[-1], None]).square().sum(-1))
-        nearest = nearest.scatter(1, chosen[-1][:, None], -1.0)
-        chosen.append(nearest.argmax(1))
-    return torch.stack(chosen, 1)
+    """(B, N, 3) -> (B, k) distinct indices, starting at 0; of equally far points, the lower index.
+
+    Any prefix of the result is the sample of that size.
+    """
+    if points.dim() != 3 or points.shape[2] != 3:
+        raise ValueError(f"Points must have the shape (B, N, 3), not {tuple(points.shape)}.")
+    _check_count(points, k)
+    return operators.farthest(points.detach(), k)
 
 
 def random_indices(values: Tensor, k: int) -> Tensor:
     """(B, N, ...) -> (B, k) distinct indices into the second axis, in random order."""
+    if values.dim() < 2:
+        raise ValueError(f"Values must have the shape (B, N, ...), not {tuple(values.shape)}.")
+    _check_count(values, k)
     return torch.rand(values.shape[:2], device=values.device).argsort(1)[:, :k]
+
+
+def _check_count(values: Tensor, k: int) -> None:
+    if not 0 <= k <= values.shape[1]:
+        raise ValueError(f"Cannot choose {k} of {values.shape[1]} points.")
