@@ -1,3 +1,72 @@
+"""Compare runs: `sync`, `ui` and `report`."""
+
+import getpass
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from ssl3d.cli.command import Reply, command
+from ssl3d.core.workspace import Workspace
+
 app = typer.Typer()
+
+
+@app.command()
+@command
+def sync(workspace: Workspace) -> Reply:
+    """Bring MLflow up to date: the workspace's own store, or $MLFLOW_TRACKING_URI."""
+    from ssl3d import tracking
+
+    synced = tracking.sync(workspace)
+    document = {"tracking_uri": synced.tracking_uri, "updated": synced.updated, "problems": synced.problems}
+    return Reply(
+        document, [f"Runs updated in {synced.tracking_uri}: {synced.updated}. See them with `ssl3d ui`."]
+    )
+
+
+@app.command()
+@command
+def ui(
+    workspace: Workspace,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 5000, or any that is free.")
+    ] = None,
+    every: Annotated[float, typer.Option(min=0.1, help="Seconds between syncs.")] = 15,
+) -> Reply:
+    """Serve MLflow on this machine, and keep it up to date until Ctrl-C."""
+    from ssl3d import tracking
+
+    port = tracking.serve(workspace, port)
+    synced = tracking.sync(workspace)
+    url = f"http://127.0.0.1:{port}" if port else synced.tracking_uri.rstrip("/")
+    pages = {name: f"{url}/{page}" for name, page in synced.pages.items()}
+    tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{socket.gethostname()}" if port else None
+    shown = [f"MLflow is at {url}", *(f"  {name}: {page}" for name, page in pages.items())]
+    if tunnel:
+        shown += ["From another computer, open a tunnel first:", f"  {tunnel}"]
+
+    def keep_current() -> None:
+        with suppress(KeyboardInterrupt):
+            tracking.keep_current(workspace, every, synced.problems)
+
+    document = {"tracking_uri": synced.tracking_uri, "url": url, "pages": pages, "tunnel": tunnel}
+    return Reply(document, [*shown, f"Syncing every {every:g} s. Ctrl-C stops it."], then=keep_current)
+
+
+@app.command()
+@command
+def report(
+    workspace: Workspace,
+    ablation: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all runs.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: reports/NAME in the workspace.")
+    ] = None,
+) -> Reply:
+    """Write one HTML page of tables and figures, with the tables as CSV and LaTeX."""
+    from ssl3d.report import write_report
+
+    path = write_report(workspace, ablation, out)
+    return Reply({"path": path}, [f"The report is {path}, with scores.csv and tables.tex beside it."])

@@ -1,0 +1,85 @@
+"""Workspaces of made-up results, written as jobs write them, for the tests of tracking and the report."""
+
+import base64
+import random
+
+from ssl3d.core.notation import merge
+from ssl3d.core.settings import digest
+from ssl3d.runs import Entry, Folder, Record
+from ssl3d.runs.ablations import ListedEvaluation, ListedRun, Listing, write_listing
+
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
+ENVIRONMENT = {"code": "0.1.0+aaaa", "hardware": "H100", "ranks": 1}
+
+
+def add_run(
+    workspace, pretext="mae", seed=0, *, encoder="pointnet", dataset="simpleshape-10k", shapes=10_000,
+    steps=3, done=True, hashed=None, unhashed=None, **result,
+):  # fmt: skip
+    budget = 100
+    if pretext == "none":
+        dataset, shapes, steps, budget = "none", None, 0, 1
+    usual = {
+        "encoder": {"name": encoder, "width": 64},
+        "pretext": {"name": pretext},
+        "seed": seed,
+        "points": 1024,
+    }
+    data = {"data": {"fingerprint": digest(dataset), "shapes": shapes}}
+    identity = merge(usual, data, {"train": {"steps": budget, "batch_size": 128, "lr": 0.001}}, hashed or {})
+    settings = merge(identity, {"dataset": dataset, "train.graph": True}, unhashed or {})
+    del settings["data"]
+    record = Record(digest(identity), f"{encoder}/{pretext}/{dataset}/{seed}", settings, identity=identity)
+    folder = Folder.of(workspace, record)
+    folder.declare(record)
+    log_steps(folder, range(1, steps + 1))
+    if done:
+        finish(folder, folder.log.latest(), **result)
+    return folder
+
+
+def log_steps(folder, steps):
+    began = 1.7e9 + random.randrange(10**6)
+    entries = [
+        Entry(step, began + step, {"loss": 1 / step, "lr": 0.001, "probe/linear_accuracy": step / (step + 1)})
+        for step in steps
+    ]
+    if entries:
+        with folder.log.path.open("a") as file:
+            file.writelines(entry.line() for entry in entries)
+
+
+def finish(folder, metrics, **result):
+    folder.write("result", {"metrics": metrics, "seconds": 1800, "environment": ENVIRONMENT, **result})
+
+
+def add_evaluation(run, score, name="modelnet40/probe", *, settings=None, picture=False, **result):
+    """`score` is the SVM accuracy, or all metrics, or None while it is not done."""
+    dataset, task = name.split("/")
+    settings = {"task": task.partition("-")[0], "dataset": dataset, "points": 1024, **(settings or {})}
+    record = Record(digest(run.path.name, name, result.get("fingerprint")), name, settings, run.path.name)
+    folder = Folder(run.path / "evaluations" / record.id)
+    folder.declare(record)
+    if picture:
+        folder.pictures.mkdir(exist_ok=True)
+        (folder.pictures / "tsne.png").write_bytes(PNG)
+    if score is not None:
+        finish(
+            folder,
+            score if isinstance(score, dict) else {"knn_accuracy": score - 0.1, "svm_accuracy": score},
+            **result,
+        )
+    return folder
+
+
+def add_ablation(workspace, name, runs, **left_out):
+    listed = []
+    for run in runs:
+        evaluations = [ListedEvaluation(id=x.record().id, name=x.record().name) for x in run.evaluations()]
+        axes = dict(zip(("encoder", "pretext", "dataset", "seed"), run.record().name.split("/"), strict=True))
+        listed.append(
+            ListedRun(id=run.record().id, name=run.record().name, axes=axes, evaluations=evaluations)
+        )
+    write_listing(workspace, Listing(name=name, runs=listed, **left_out))
