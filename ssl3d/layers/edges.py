@@ -12,7 +12,7 @@ from ssl3d.geometry import take
 from ssl3d.layers.dense import Dense
 from ssl3d.layers.memory import eager_on_cpu, in_chunks
 from ssl3d.layers.norm import Moments
-from ssl3d.layers.products import widened, winners_over
+from ssl3d.layers.products import max_over, widened, winners_over
 
 
 class EdgeDense(Dense):
@@ -55,13 +55,12 @@ def edge_moments(values: Tensor, offsets: Tensor, index: Tensor) -> Moments:
 
 def _neighbour_max(values: Tensor, index: Tensor) -> Tensor:
     """The maximum over each centre's neighbours, (B, S, C). The backward pass needs the winners alone."""
-
-    def winners(values: Tensor, index: Tensor) -> Tensor:
-        return index.gather(2, winners_over(take(values, index)))
-
+    values_each = index[0].numel() * values.shape[-1]
+    if not values.requires_grad:
+        return in_chunks(lambda *pair: max_over(take(*pair)), values, index, values_each=values_each)
     with torch.no_grad():
-        best = in_chunks(winners, values, index, values_each=index[0].numel() * values.shape[-1])
-    return values.gather(1, best)
+        places = in_chunks(lambda *pair: winners_over(take(*pair)), values, index, values_each=values_each)
+    return values.gather(1, index.gather(2, places))
 
 
 def _neighbour_mean(values: Tensor, index: Tensor) -> Tensor:

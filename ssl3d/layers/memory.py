@@ -16,12 +16,16 @@ def eager_on_cpu(values: Tensor) -> bool:
     return values.is_cpu and not torch.compiler.is_compiling()
 
 
+def rows_in_cache(values_each: int) -> int:
+    return max(1, _CHUNK_VALUES // values_each)
+
+
 def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int) -> Tensor:
     """`function(*inputs)`, which treats the entries of their first axis apart, in pieces that fit a CPU's cache.
 
     `values_each` is the size of the largest intermediate result for one entry.
     """
-    size = max(1, _CHUNK_VALUES // values_each)
+    size = rows_in_cache(values_each)
     if torch.is_grad_enabled() or not eager_on_cpu(inputs[0]) or len(inputs[0]) <= size:
         return function(*inputs)
     return torch.cat([function(*piece) for piece in zip(*(x.split(size) for x in inputs), strict=True)])

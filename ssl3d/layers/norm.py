@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl3d.layers import cpu
 from ssl3d.layers.products import full_precision, linear, widened
+
+_MANY_ROWS = 4096
 
 
 class Moments(NamedTuple):
@@ -31,21 +34,27 @@ class BatchNorm(nn.BatchNorm1d):
     running_var: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = input if input.dim() == 2 else input.reshape(-1, self.num_features)
+        # Rows are returned as they are, since an activation in place on a view would cost copies.
+        if input.dim() > 2:
+            return self.forward(input.flatten(0, -2)).view(input.shape)
+        if self.training and len(input) >= _MANY_ROWS and cpu.pays_off(input, self.num_features):
+            stripes = cpu.striped_moments(input.detach())
+            moments = Moments(*stripes, len(input) // len(stripes[0])).pooled(0)
+            return cpu.Normalise.apply(input, self.weight, self.bias, *self._track(moments), self.eps)
         running = self.running_mean, self.running_var
-        rows = F.batch_norm(rows, *running, self.weight, self.bias, self.training, self.momentum, self.eps)
-        return rows if input.dim() == 2 else rows.view(input.shape)
+        return F.batch_norm(input, *running, self.weight, self.bias, self.training, self.momentum, self.eps)
 
     def as_affine(self, measure: Callable[[], Moments]) -> tuple[Tensor, Tensor]:
-        """The scale and shift (C) that this layer applies. Only training calls `measure`, for the input's moments."""
-        mean, variance = self.running_mean, self.running_var
-        if self.training:
-            mean, variance, samples = measure()
-            variance = variance.clamp_min(0)
-            self.running_mean.lerp_(mean.detach(), self.momentum)
-            self.running_var.lerp_(variance.detach() * (samples / max(samples - 1, 1)), self.momentum)
+        """The scale and shift (C) of this layer. Only training calls `measure`, for the input's moments."""
+        mean, variance = self._track(measure()) if self.training else (self.running_mean, self.running_var)
         scale = self.weight * (variance + self.eps).rsqrt()
         return scale, self.bias - mean * scale
+
+    def _track(self, moments: Moments) -> tuple[Tensor, Tensor]:
+        mean, variance, samples = moments.mean, moments.variance.clamp_min(0), moments.samples
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_(variance.detach() * (samples / max(samples - 1, 1)), self.momentum)
+        return mean, variance
 
 
 def mapped_moments(x: Tensor, weight: Tensor, bias: Tensor | None) -> Moments:
@@ -65,8 +74,11 @@ class _Covariance(torch.autograd.Function):
         with full_precision(x):
             clouds = widened(x).reshape(len(x) if x.dim() > 2 else 1, -1, x.shape[-1])
             mean = clouds.mean((0, 1))
-            centred = clouds - mean
-            covariance = (centred.mT @ centred).mean(0) / clouds.shape[1]
+            if cpu.pays_off(clouds, x.shape[-1]):
+                covariance = cpu.covariance(clouds.flatten(0, 1), mean)
+            else:
+                centred = clouds - mean
+                covariance = (centred.mT @ centred).mean(0) / clouds.shape[1]
         ctx.save_for_backward(x, mean)
         return mean, covariance
 
