@@ -28,7 +28,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _load_yaml(text: str | bytes, origin: str) -> Any:
     try:
-        return _with_nulls(YAML(typ="base", pure=True).load(text))
+        return _tidy(YAML(typ="base", pure=True).load(text))
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
@@ -36,11 +36,13 @@ def _load_yaml(text: str | bytes, origin: str) -> Any:
         raise BadInput(f"{origin}{place} is not valid YAML in UTF-8: {reason}.") from None
 
 
-def _with_nulls(value: Any) -> Any:
+def _tidy(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_nulls(item) for key, item in value.items()}
+        merged = value.get("<<", {})  # YAML's way to reuse an anchored mapping
+        entries = {**merged, **value} if isinstance(merged, dict) else value
+        return {key: _tidy(item) for key, item in entries.items() if item is not merged}
     if isinstance(value, list):
-        return [_with_nulls(item) for item in value]
+        return [_tidy(item) for item in value]
     return None if value in _NOTHING else value
 
 
@@ -53,7 +55,7 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
             raise BadInput(f"'{word}' is not a setting. Write key=value, like train.steps=1000.")
         if key in values:
             raise BadInput(f"'{key}' is given twice. Keep one.")
-        values[key] = _load_yaml(text, f"'{word}'") if text.startswith(("[", "{")) else _with_nulls(text)
+        values[key] = _load_yaml(text, f"'{word}'") if text.startswith(("[", "{")) else _tidy(text)
     return values
 
 

@@ -38,7 +38,7 @@ def draw_clouds(rows: Sequence[Sequence[Panel]], path: Path) -> None:
 
 
 def _draw_cloud(axes: Axes, panel: Panel, reach: float) -> None:
-    x, y, depth = _CAMERA.apply(np.array(panel.points, float)).T
+    x, y, depth = _CAMERA.apply(np.asarray(panel.points).astype(float)).T
     if panel.paint is None:
         colours = colormaps["viridis"](0.45 + 0.45 * depth / reach)
     elif (paint := np.asarray(panel.paint)).ndim == 1:

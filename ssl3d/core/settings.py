@@ -56,7 +56,7 @@ class Settings(BaseModel):
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if not problem["loc"]:
             return BadInput(f"{reason}.")
-        return BadInput(f"Bad value {problem['input']!r} for '{key}': {reason[0].lower()}{reason[1:]}.")
+        return BadInput(f"Bad value {problem['input']!r} for '{key}'. {reason}.")
 
     @classmethod
     def dotted_keys(cls) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.notation import nest
@@ -28,7 +28,7 @@ class RunSettings(Settings):
     pretext: PretextSettings
     dataset: Annotated[str, Unhashed]
     """Its fingerprint is hashed instead of its name."""
-    seed: NonNegativeInt = 0
+    seed: int = Field(0, ge=0, lt=2**32)
     points: PositiveInt | None = None
     """Points in a cloud. By default the pretext's number, or all that are stored if those are fewer."""
     train: TrainSettings

@@ -1,0 +1,128 @@
+"""Parametrised over both registries: registering an encoder or a pretext tests it."""
+
+import pytest
+import torch
+from tiny import PAIRS, TRAINED, boxes, pretext_over
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from ssl3d.encoders import ENCODERS
+from ssl3d.geometry import Patches
+from ssl3d.training import EngineSettings, TrainSettings, World
+from ssl3d.training.engine import Engine
+
+VARIANTS = [
+    ("byol", {"mask": "token"}),
+    ("simsiam", {"mask": "dropout", "crop": 0.8}),
+    ("simclr", {"region_weight": 1, "regions": 4}),
+    ("jepa", {"masking": "block"}),
+    ("colorize", {"adversarial": False}),
+    ("mae+simclr:0.5", {}),
+]
+# Tiny, the larger Transformers are the same network as `transformer`.
+FAMILIES = [name for name in ENCODERS if not name.startswith("transformer-")]
+CASES = [(*pair, {}) for pair in PAIRS] + [(name, *variant) for name in FAMILIES for variant in VARIANTS]
+every_case = pytest.mark.parametrize(
+    ("encoder", "pretext", "values"), CASES, ids=["-".join([e, p, *v]) for e, p, v in CASES]
+)
+
+
+@every_case
+def test_every_parameter_gets_a_gradient_and_the_loss_falls(encoder, pretext, values):
+    objective = pretext_over(encoder, pretext, **values)
+    torch.manual_seed(1)
+    views = objective.prepare(boxes())
+    learning = {name: p for name, p in objective.named_parameters() if p.requires_grad}
+    optimiser = torch.optim.Adam(learning.values(), 2e-3, fused=True)
+    losses, moved = [], set()
+    for _ in range(8):
+        torch.manual_seed(2)
+        loss = objective(views)["loss"]
+        optimiser.zero_grad()
+        loss.backward()
+        assert not [name for name, p in learning.items() if p.grad is None or not p.grad.isfinite().all()]
+        moved |= {name for name, p in learning.items() if p.grad.any()}
+        optimiser.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0]
+    # BatchNorm cancels a bias that stands just before it.
+    assert not [name for name in learning if name not in moved and not name.endswith("bias")]
+
+
+@every_case
+def test_the_step_has_fixed_shapes_and_never_asks_the_host(encoder, pretext, values):
+    """Fake tensors have no values: reading one back, or a shape that depends on one, raises."""
+    objective = pretext_over(encoder, pretext, **values)
+    batch = boxes(2)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode:
+        views = objective.prepare({name: mode.from_tensor(values) for name, values in batch.items()})
+    real = objective.prepare(batch)
+    assert [view.shape for view in tree_leaves(views)] == [view.shape for view in tree_leaves(real)]
+
+    torch.compiler.reset()
+    graphs = []
+    forward = torch.compile(
+        objective, fullgraph=True, dynamic=False, backend=lambda g, _: graphs.append(g) or g
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        scalars = forward(real)
+    scalars["loss"].backward()
+    assert len(graphs) == 1
+    assert not [node for node in graphs[0].graph.nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
+    assert scalars["loss"].dtype == torch.float32
+    assert all(value.shape == () and value.isfinite() for value in scalars.values())
+
+
+@pytest.mark.parametrize("encoder", list(ENCODERS))
+@pytest.mark.parametrize("pretext", ["mae", "jepa"])
+def test_no_masked_point_reaches_the_encoder(encoder, pretext):
+    objective = pretext_over(encoder, pretext)
+    split = objective.prepare(boxes())
+    elsewhere = split._replace(
+        hidden=Patches(split.hidden.centres + 1, torch.randn_like(split.hidden.points))
+    )
+    seen = []
+    encode = objective.encoder.encode_patches
+    objective.encoder.encode_patches = lambda patches: seen.append(encode(patches)) or seen[-1]
+    losses = []
+    for views in (split, elsewhere):
+        torch.manual_seed(0)
+        losses.append(objective(views)["loss"])
+    assert len(seen) == 2
+    assert losses[0] != losses[1]
+    assert torch.equal(seen[0].pooled, seen[1].pooled)
+    assert all(torch.equal(a.features, b.features) for a, b in zip(*(x.levels for x in seen), strict=True))
+
+
+@pytest.mark.parametrize("pretext", [*TRAINED, "mae+byol"])
+def test_a_pretext_illustrates_itself(pretext):
+    with torch.no_grad():
+        columns = pretext_over("pointnet", pretext).eval().illustrate(boxes(4))
+    assert len(columns) >= 2
+    assert all(part.shape[::2] == (4, 3) for column in columns.values() for part in column)
+
+
+@pytest.mark.gpu
+@every_case
+@pytest.mark.parametrize("compile", [False, True], ids=["graph", "compiled"])
+def test_the_graphed_step_has_the_eager_gradient_and_learns(encoder, pretext, values, compile):
+    if compile and (values or pretext not in ("mae", "byol") or encoder not in FAMILIES):
+        pytest.skip("compiling every pair would take an hour")
+    settings = TrainSettings(steps=60, batch_size=16, lr=3e-3, compile=compile)
+    world = World(0, 1, torch.device("cuda", 0))
+    batch = boxes(16, device=world.device)
+    with Engine(pretext_over(encoder, pretext, **values), settings, 0, world).started(
+        EngineSettings()
+    ) as engine:
+        eager = engine.gradients(batch, seed=5).gradient
+        engine.speed_up(batch)  # it compares the two steps itself
+        if not compile:
+            assert torch.cosine_similarity(engine.gradients(batch, seed=5).gradient, eager, 0) > 0.99
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            losses = torch.stack([engine.step(step, [batch])["loss"].clone() for step in range(60)])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert engine.optimiser.applied_steps == 60
+    assert losses[-15:].mean() < losses[:15].mean()

@@ -1,0 +1,36 @@
+"""Networks and batches that take milliseconds."""
+
+import torch
+
+from ssl3d.encoders import ENCODERS
+from ssl3d.pretexts import PRETEXTS, resolve_pretext
+
+POINTS = 64
+TRAINED = [name for name in PRETEXTS if name != "none"]
+PAIRS = [(encoder, pretext) for encoder in ENCODERS for pretext in TRAINED]
+RUN = [
+    "encoder.preset=tiny",
+    "pretext.preset=tiny",
+    "dataset=simpleshape-100",
+    f"points={POINTS}",
+    "train.batch_size=8",
+]
+
+
+def pretext_over(encoder, pretext, encoder_values=(), **values):
+    torch.manual_seed(0)
+    settings = resolve_pretext({"name": pretext, "preset": "tiny", **values})
+    network = ENCODERS.resolve({"name": encoder, "preset": "tiny", **dict(encoder_values)})
+    return settings.build(network.trained_through(pooled=settings.trains_pooled).build(), POINTS)
+
+
+def boxes(count=8, points=POINTS, seed=0, device="cpu"):
+    """A raw batch: surfaces of random boxes, coloured by position."""
+    generator = torch.Generator().manual_seed(seed)
+    cloud = torch.randn(count, points, 3, generator=generator)
+    cloud = (
+        cloud
+        / cloud.abs().amax(2, keepdim=True)
+        * (0.1 + 0.47 * torch.rand(count, 1, 3, generator=generator))
+    )
+    return {"points": cloud.half().to(device), "colors": ((cloud + 1) * 127).byte().to(device)}
