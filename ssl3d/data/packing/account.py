@@ -2,38 +2,37 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ssl3d.data.info import DatasetInfo
+from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo
 from ssl3d.data.packing.layout import Layout
+from ssl3d.data.packing.own import OWN_FILES
 from ssl3d.data.packing.spool import Record
 from ssl3d.data.readers.clouds import counted
 
 _TURNS = {
     "x": "Turned from X up to Y up.",
-    "y": "Took Y as up. If `ssl3d data show` has the shapes lying down, pack again with --up z.",
+    "y": "Took Y as up. If `ssl3d data show` has the shapes lying down, pack with --up z --replace.",
     "z": "Turned from Z up to Y up.",
 }
 
 
-def account(
-    layout: Layout, up: str, splits: Mapping[str, Sequence[Record]], info: DatasetInfo
-) -> Iterator[str]:
+def account(layout: Layout, splits: Mapping[str, Sequence[Record]], info: DatasetInfo) -> Iterator[str]:
     records = [record for members in splits.values() for record in members]
-    yield _TURNS[up]
+    yield _TURNS[layout.up]
     if layout.published and layout.published != info.splits:
         sizes = ", ".join(f"{count:,} {split}" for split, count in layout.published.items())
-        yield f"The published set has {sizes}, so scores on this one are not comparable with published ones."
+        yield f"The published set has {sizes}, so scores on this one are not comparable."
+    if layout.name == OWN_FILES and info.name in DISTRIBUTIONS:
+        yield f"This folder was not recognised as {info.name}, so scores on it are not comparable."
     if short := [record for record in records if record.points < info.points]:
         least = min(short, key=lambda record: record.points)
         yield (
             f"Repeated points in {counted(len(short), 'cloud')} with fewer than {info.points:,}; "
             f"{least.name} has only {least.points:,}."
         )
-    for field, lacking in (
-        ("colours", [record.name for record in records if not record.has_colors]),
-        ("part labels", [record.name for record in records if not record.parts]),
-    ):
+    for field, words in (("colors", "colours"), ("parts", "part labels")):
+        lacking = [record.name for record in records if field in record.lacking]
         if 0 < len(lacking) < len(records):
-            yield f"Stored no {field}, since {len(lacking):,} of the shapes have none, such as {min(lacking)}."
+            yield f"Stored no {words}: {len(lacking):,} of the shapes have none, such as {min(lacking)}."
     train, test = splits.get("train", []), splits.get("test", [])
     trained = {record.content for record in train}
     if copies := [record.name for record in test if record.content in trained]:

@@ -64,6 +64,7 @@ def _read_names(path: Path, count: int) -> list[str]:
 
 def find_ply_data(files: Sequence[Path], with_parts: bool) -> Iterator[tuple[Path, list[Entry]]]:
     """Folders of ply_data_<split><i>.h5, in which ModelNet40 and ShapeNetPart differ only by their parts."""
+    lists = dict(find(files, r"(train|val|test)_(?:files|hdf5_file_list)\.txt"))
     for root, matches in find(files, r"ply_data_(train|val|test)\d+\.h5"):
         import h5py
 
@@ -72,8 +73,6 @@ def find_ply_data(files: Sequence[Path], with_parts: bool) -> Iterator[tuple[Pat
                 continue
         splits = {path: match[1] for path, match in matches.items()}
         # The lists tell which files an interrupted download lacks. Their folders are someone else's.
-        for listing, match in (
-            dict(find(files, r"(train|val|test)_(?:files|hdf5_file_list)\.txt")).get(root, {}).items()
-        ):
+        for listing, match in lists.get(root, {}).items():
             splits |= {root / Path(line).name: match[1] for line in read_list(listing)}
         yield root, [Entry(path, partial(read_hdf5, split=splits[path])) for path in sorted(splits)]

@@ -49,14 +49,14 @@ def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], l
     if any(mark - {"train"} for mark in marks):
         stray = min(zip(map(bool, marks), names, strict=True))[1]
         raise BadInput(
-            f"{root} has folders named like splits, but {stray} is not in one at the same depth as the others. "
+            f"{root} has folders named like splits, but {stray} is in none at the depth of the others. "
             "Put every shape in SPLIT/CLASS/ or CLASS/SPLIT/, or rename those folders."
         )
     return [None] * len(names), folders
 
 
 def _take_classes(root: Path, names: list[PurePath], folders: list[tuple[str, ...]]) -> list[str]:
-    """Each file's class: its first folder, below any that only wraps all the others."""
+    """Each file's class: its first folder, below any that only wraps the others."""
     if not all(folders):
         raise BadInput(
             f"{root} has class folders, but {names[folders.index(())]} is in none. "

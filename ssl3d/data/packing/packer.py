@@ -25,7 +25,7 @@ from ssl3d.data.readers.folders import list_files
 from ssl3d.data.readers.parallel import count_workers, map_in_order
 from ssl3d.data.readers.sampling import Cloud, draw, resized
 from ssl3d.data.readers.shape import Unreadable, reading
-from ssl3d.data.writing import check_name, write_dataset
+from ssl3d.data.writing import check_name, existing_manifest, name_taken, write_dataset
 
 log = logging.getLogger(__name__)
 
@@ -42,63 +42,54 @@ class Packed:
 def pack(
     workspace: Workspace, source: Path, name: str, settings: PackSettings, overwrite: bool = False
 ) -> Packed:
-    """Store the folder `source` as the dataset `name`. The bytes depend on its content and `settings` alone."""
+    """Store the folder `source` as the dataset `name`. The bytes depend on its files and `settings` alone."""
     check_name(name)
     source = source.expanduser().resolve()
     if not source.is_dir():
         raise BadInput(
-            f"{source} is not a folder. Give the folder with the shapes, and unpack any archive first."
+            f"{source} is not a folder. Give the folder with the shapes; unpack any archive first."
         )
     layout = recognise(source, list_files(source, [workspace.root, workspace.datasets]), name, settings)
+    layout = replace(layout, up=settings.up or layout.up, points=settings.points or layout.points)
+    origin = {"distribution": layout.title, "up": layout.up}
+    # Whether the content is the same shows only at the end. Another origin shows now.
+    if (taken := existing_manifest(workspace, name, overwrite)) and taken.origin != origin and not overwrite:
+        raise name_taken(name)
     log.info("Recognised %s, in %s.", layout.title, counted(len(layout.entries), "file"))
-    up = settings.up or layout.up
+
     workspace.datasets.mkdir(parents=True, exist_ok=True)
     # The file has no name, so not even a kill leaves it behind.
     with tempfile.TemporaryFile(dir=workspace.datasets) as file:
         spool = Spool(file)
-        findings = _sample_all(layout, up, settings.seed, spool)
-        findings.check(settings.skip_bad, any_usable=bool(records := spool.records))
-        if not records:
-            raise BadInput(" ".join([f"{source} gives no clouds.", *layout.notes]))
-        notes = [*layout.notes, *findings.notes()]
+        notes = [*layout.notes, *_sample_all(layout, settings, spool)]
+        if not (records := spool.records):
+            raise BadInput(" ".join([f"{source} gives no clouds.", *notes]))
         if unsplit := [record for record in records if not record.split]:
             assign_splits(unsplit, settings.test_fraction, settings.seed)
-            notes.append(
-                f"Split {counted(len(unsplit), 'shape')} at random, aiming at {settings.test_fraction:.0%} in test."
-            )
+            held_out = sum(record.split == "test" for record in unsplit)
+            notes.append(f"Drew {held_out:,} of the {len(unsplit):,} shapes without a split for test.")
         splits = shuffled_splits(records, settings.seed)
-        # One sparse file does not thin out all the others, and one dense file does not pad them.
-        points = settings.points or layout.points or median_high(record.points for record in records)
-        lacking = {
-            "colors": not all(record.has_colors for record in records),
-            "parts": not all(record.parts for record in records),
-        }
-
-        def stored(record: Record) -> dict[str, Any]:
-            cloud = resized(spool.read(record), points)
-            label = {} if record.label is None else {"label": record.label}
-            return (
-                {field: cloud[field] for field in cloud if not lacking.get(field)}
-                | label
-                | {"name": record.name}
-            )
-
+        # The median, so that one sparse file does not thin out all the others, nor a dense one pad them.
+        points = layout.points or median_high(record.points for record in records)
+        lacking = {field for record in records for field in record.lacking}
+        stored = partial(_stored, spool=spool, points=points, lacking=lacking)
         info = write_dataset(
             workspace,
             name,
             {split: map(stored, members) for split, members in splits.items()},
             classes=layout.classes,
-            class_parts=() if lacking["parts"] else layout.class_parts or _parts_seen(records, layout),
-            origin={"distribution": layout.title, "up": up},
+            class_parts=() if "parts" in lacking else layout.class_parts or _parts_seen(records, layout),
+            origin=origin,
             command=["data", "pack", str(source), *settings.replace(layout=layout.name).options()],
             replace=overwrite,
         )
-    return Packed(info, [*notes, *account(layout, up, splits, info)])
+    return Packed(info, [*notes, *account(layout, splits, info)])
 
 
-def _sample_all(layout: Layout, up: str, seed: int, spool: Spool) -> Findings:
+def _sample_all(layout: Layout, settings: PackSettings, spool: Spool) -> list[str]:
+    """Fill `spool`, and say what was skipped or dropped."""
     findings, reported = Findings(), time.monotonic()
-    sample = partial(_sample, layout=replace(layout, entries=(), up=up), seed=seed)
+    sample = partial(_sample, layout=replace(layout, entries=()), seed=settings.seed)
     workers = 1 if layout.archives else count_workers(entry.path for entry in layout.entries)
     for record, cloud, found in map_in_order(sample, layout.entries, workers):
         findings.add(found)
@@ -107,7 +98,8 @@ def _sample_all(layout: Layout, up: str, seed: int, spool: Spool) -> Findings:
         if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
             log.info("Read %s so far.", counted(len(spool.records), "shape"))
             reported = time.monotonic()
-    return findings
+    findings.check(settings.skip_bad, any_usable=bool(spool.records))
+    return findings.notes()
 
 
 def _sample(entry: Entry, layout: Layout, seed: int) -> Iterator[tuple[Record | None, Cloud, Findings]]:
@@ -130,6 +122,12 @@ def _check_labels(item: Item, layout: Layout) -> None:
         first, last = min(own := layout.class_parts[item.label]), max(own)
         if item.shape.parts is None or not first <= item.shape.parts.min() <= item.shape.parts.max() <= last:
             raise BadInput(f"the parts of this {layout.classes[item.label]} must be {first} to {last}")
+
+
+def _stored(record: Record, spool: Spool, points: int, lacking: set[str]) -> dict[str, Any]:
+    cloud = resized(spool.read(record), points)
+    label = {} if record.label is None else {"label": record.label}
+    return {"name": record.name, **label, **{field: cloud[field] for field in cloud.keys() - lacking}}
 
 
 def _parts_seen(records: Sequence[Record], layout: Layout) -> list[list[int]]:

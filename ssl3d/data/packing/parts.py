@@ -1,4 +1,4 @@
-"""ShapeNetPart (Yi et al., 2016) in its three layouts, and DensePoint (Cao and Nagao, 2019), which colours it."""
+"""ShapeNetPart (Yi et al., 2016) in its three layouts, and its coloured DensePoint (Cao and Nagao, 2019)."""
 
 import json
 import os

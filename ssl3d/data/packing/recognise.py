@@ -6,28 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from ssl3d.core.errors import BadInput, unknown
+from ssl3d.data.info import DISTRIBUTIONS
 from ssl3d.data.packing import modelnet, parts, scannet, scanobjectnn, shapenet
 from ssl3d.data.packing.layout import Layout
 from ssl3d.data.packing.own import OWN_FILES, own_files
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.readers.folders import is_shape
 
-USUAL_NAMES = {
-    *(
-        "modelnet40",
-        "modelnet10",
-        "modelnet40-fewshot",
-        "shapenet55",
-        "shapenetpart",
-        "densepoint",
-        "scannet",
-    ),
-    *("scanobjectnn-bg", "scanobjectnn-only", "scanobjectnn-hardest"),
-}
+USUAL_NAMES = {*DISTRIBUTIONS, "modelnet10"}
 
 
 def recognise(source: Path, files: Sequence[Path], name: str, settings: PackSettings) -> Layout:
-    """The one dataset among `files` that is meant. Where there are several, `layout` or `name` must say which."""
+    """The dataset among `files`. Where there are several, `settings.layout` or `name` must say which."""
     if settings.layout not in (None, OWN_FILES, *USUAL_NAMES):
         raise unknown("layout", settings.layout, [OWN_FILES, *USUAL_NAMES])
     found = [] if settings.layout == OWN_FILES else _find_known(files, settings)
@@ -35,6 +25,9 @@ def recognise(source: Path, files: Sequence[Path], name: str, settings: PackSett
         return own_files(source, files, with_classes=not settings.no_classes)
     wanted = settings.layout or (name if name in USUAL_NAMES else None)
     chosen = [layout for layout in found if wanted in (None, layout.name)]
+    # ModelNet40's text download also lists the ten classes of ModelNet10, which is taken only on request.
+    wholes = {layout.root for layout in chosen if layout.name == "modelnet40"}
+    chosen = [layout for layout in chosen if layout.name != "modelnet10" or layout.root not in wholes]
     roots = {layout.root for layout in found}
     beside = [] if wanted else [path for path in files if is_shape(path) and roots.isdisjoint(path.parents)]
     if len(chosen) == 1 and not beside:

@@ -18,7 +18,8 @@ _STRUCTURE = {"wall": 1, "floor": 2, "blinds": 13, "ceiling": 22}  # NYU40 ids
 
 def cubes(files: Sequence[Path], edge: float, points: int) -> Iterator[Layout]:
     """Cubes with an edge of `edge` metres that hold at least `points` points."""
-    scans, labelled = set(), {}
+    scans: set[str] = set()
+    labelled: dict[str, Path] = {}
     for folder, matches in find(files, r"(scene\d{4}_\d\d)_vh_clean_2(\.labels)?\.ply"):
         scans |= {match[1] for match in matches.values()}
         labelled |= {match[1]: folder for match in matches.values() if match[2]}
@@ -43,7 +44,7 @@ def cubes(files: Sequence[Path], edge: float, points: int) -> Iterator[Layout]:
     ]
     if unlabelled := len(scans) - len(labelled):
         notes.append(f"Left out {counted(unlabelled, 'scan')} without a labels file.")
-    root = Path(os.path.commonpath([path.parent for path in files]))
+    root = Path(os.path.commonpath([folder.parent.parent for folder in labelled.values()]))
     yield Layout("scannet", "ScanNet", root, entries, up="z", points=points, notes=notes)
 
 

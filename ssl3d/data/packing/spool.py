@@ -23,7 +23,8 @@ class Record:
     content: bytes
     """A hash that copies of a file share."""
     points: int
-    has_colors: bool
+    lacking: tuple[str, ...]
+    """Which of `colors` and `parts` it does not have."""
     parts: tuple[int, ...]
     offset: int = 0
 
@@ -37,7 +38,7 @@ class Record:
             item.family or item.name,
             content.digest(),
             len(cloud["points"]),
-            "colors" in cloud,
+            tuple(field for field in ("colors", "parts") if field not in cloud),
             tuple(np.unique(cloud["parts"]).tolist()) if "parts" in cloud else (),
         )
 

@@ -50,11 +50,11 @@ def from_records(records: np.ndarray) -> Shape:
 
 
 def from_unnamed(table: np.ndarray, color_column: int | None = None) -> Shape:
-    """The shape in columns without names: perhaps a row number, then x, y, z, then anything.
+    """The shape in columns without names: perhaps a point number, then x, y, z, then anything.
 
     Colours are told from normals and the like by their values. `color_column` says where the format has them.
     """
-    if table.shape[1] > 3 and len(table) > 3 and (np.diff(table[:, 0]) == 1).all():
+    if table.shape[1] > 3 and len(table) > 3 and _are_point_numbers(table[:, 0]):
         table = table[:, 1:]
     starts = _color_starts(table[:: 1 + len(table) // _ROWS_TO_JUDGE]) if table.shape[1] >= 6 else []
     if color_column in starts:
@@ -62,6 +62,10 @@ def from_unnamed(table: np.ndarray, color_column: int | None = None) -> Shape:
     if len(starts) > 1:
         return Shape(table[:, :3], doubt="several columns could be the colours; name them in a header row")
     return Shape(table[:, :3], colors=table[:, starts[0] : starts[0] + 3] if starts else None)
+
+
+def _are_point_numbers(column: np.ndarray) -> bool:
+    return bool((column[1:] > column[:-1]).all() and (column == column.round()).all())
 
 
 def _color_starts(table: np.ndarray) -> list[int]:

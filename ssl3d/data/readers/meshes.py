@@ -29,7 +29,7 @@ def read_rows(lines: Iterator[str], count: int, what: str, columns: int) -> np.n
 
 
 def read_faces(lines: Iterator[str], count: int, first: int = 0) -> np.ndarray:
-    """Triangles from the next `count` lines, which hold a corner count and the corners from column `first`."""
+    """Triangles from the next `count` lines, whose column `first` counts the corners after it."""
     rows = list(islice(lines, count))
     check_complete(len(rows), count, "faces")
     if not rows:

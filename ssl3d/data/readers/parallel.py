@@ -14,11 +14,11 @@ from typing import TypeVar
 import torch
 
 from ssl3d.core.errors import WorkFailed
+from ssl3d.data.workers import most_workers
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_MOST_WORKERS = 16
 _BYTES_A_WORKER = 16 * 2**20
 """Less work than this does not pay for a process."""
 _BYTES_AT_ONCE = 2 * 2**30
@@ -27,10 +27,9 @@ _SMALLEST_COST = 2**16
 
 
 def count_workers(paths: Iterable[Path]) -> int:
-    """As many as the cores allow and the work repays, and fewer where files are large enough to fill memory."""
+    """As many as the cores allow and the work repays; fewer where large files would fill memory."""
     sizes = [max(path.stat().st_size if path.exists() else 0, _SMALLEST_COST) for path in paths]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = (cores, _MOST_WORKERS, len(sizes), sum(sizes) // _BYTES_A_WORKER)
+    limits = (most_workers(), len(sizes), sum(sizes) // _BYTES_A_WORKER)
     return max(1, min(*limits, _BYTES_AT_ONCE // max(sizes, default=1)))
 
 
@@ -47,6 +46,7 @@ def map_in_order(
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
     pending: deque[Future[list[Result]]] = deque()
     try:
+        _fork_workers(pool)
         for first in range(0, len(jobs), size):
             pending.append(pool.submit(_work_through, work, jobs[first : first + size]))
             if len(pending) > 2 * workers:
@@ -59,6 +59,20 @@ def map_in_order(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _fork_workers(pool: ProcessPoolExecutor) -> None:
+    """Python loses a Ctrl-C that arrives during a fork, so it is held back until that is over."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    held = []
+    usual = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        pool.submit(int)  # The first job forks them all.
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if held:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _work_through(work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job]) -> list[Result]:

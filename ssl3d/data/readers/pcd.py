@@ -33,9 +33,8 @@ def read_pcd(path: Path) -> Shape:
             wide = [(field[0], float if field[0] in ("x", "y", "z") else field[1]) for field in declared]
             records = np.loadtxt(file, wide, ndmin=1)
         else:
-            records = PointCloud.from_fileobj(
-                io.BytesIO(metadata.compose_header().encode() + file.read())
-            ).pc_data
+            content = io.BytesIO(metadata.compose_header().encode() + file.read())
+            records = PointCloud.from_fileobj(io.BufferedReader(content)).pc_data
     check_complete(len(records), metadata.points, "points")
     shape = from_records(records)
     packed = [name for name in ("rgb", "rgba") if name in metadata.fields]
