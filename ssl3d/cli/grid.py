@@ -1,3 +1,219 @@
+"""`ssl3d grid`, `status`, `logs`, `cancel` and `doctor`"""
+
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
 import typer
 
+from ssl3d.cli.command import Assignments, Reply, Rerun, command, table
+from ssl3d.core.workspace import Workspace
+
 app = typer.Typer()
+log = logging.getLogger(__name__)
+
+_Launcher = Annotated[Literal["auto", "local", "slurm"], typer.Option(help="auto is SLURM where it answers.")]
+_Cluster = Annotated[str, typer.Option(metavar="NAME_OR_FILE", help="What jobs ask SLURM for.")]
+_Launched = Annotated[str | None, typer.Option(metavar="NAME", help="Only this ablation's runs.")]
+_HEADLINES = ("svm_accuracy", "knn_accuracy", "accuracy", "instance_miou", "map")
+_MOST_COLUMNS = 6
+
+
+@app.command()
+@command
+def grid(
+    workspace: Workspace,
+    ablation: Annotated[
+        str,
+        typer.Option(metavar="NAME_OR_FILE", help="quick, full, oyarzun, ilas, scaling, ... or a YAML file."),
+    ],
+    settings: Assignments = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Choose a part of the grid. Can be repeated.")
+    ] = None,
+    launcher: _Launcher = "auto",
+    cluster: _Cluster = "default",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")
+    ] = False,
+    scripts: Annotated[
+        bool, typer.Option("--scripts", help="A dry run that also shows the job scripts.")
+    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Stay until SLURM's jobs have ended.")] = False,
+    rerun: Rerun = False,
+) -> Reply:
+    """Plan an ablation, then run or submit whatever of it is not done.
+
+    Settings override the file's. evaluate.KEY goes to all evaluations, and cluster.KEY to the cluster file.
+    """
+    from ssl3d.core.notation import read_assignments
+    from ssl3d.grid.ablation import Ablation, take_group
+    from ssl3d.grid.cluster import Cluster
+    from ssl3d.grid.launch import Launch
+    from ssl3d.grid.planning import Plan
+    from ssl3d.grid.status import is_finished, left_out_lines, status_table, summary
+
+    overrides = read_assignments(settings or ())
+    for_cluster = take_group(overrides, "cluster")
+    spanned = Ablation.read(ablation, overrides, read_assignments(only or ()))
+    resources = Cluster.read(cluster, spanned.cluster, for_cluster)
+    plan = Plan(workspace, spanned)
+    launch, dry_run = Launch(plan, resources, launcher), dry_run or scripts
+
+    document: dict[str, Any] = {"ablation": spanned.name, "launcher": launch.launcher}
+    for key, reasons in (("waiting", plan.waiting), ("not_applicable", plan.not_applicable)):
+        document[key] = [{"name": name, "reason": reason} for name, reason in reasons.items()]
+    document |= launch.forecast(scripts=scripts) if dry_run else launch.go(wait=wait, rerun=rerun)
+    rows = document["runs"] = launch.rows()
+    ending = [*left_out_lines(document), summary(rows)]
+
+    if dry_run:
+        return Reply(
+            document, [status_table(rows), *document.get("scripts", ()), *ending, _forecast(document)]
+        )
+    if launch.launcher == "slurm" and not wait:
+        ending.append(f"Submitted {document['jobs']} jobs. Follow them with `ssl3d status` and `ssl3d ui`.")
+        if document["left"]:
+            ending.append(
+                f"The queue has no room for {document['left']} more. Launch again later, or --wait."
+            )
+        return Reply(document, ending)
+    unfinished = [row for row in rows if not is_finished(row)]
+    published = _publish(workspace, spanned.name, document) if len(unfinished) < len(rows) else []
+    shown = [*_scores(rows), *[status_table(unfinished)] * bool(unfinished), *ending, *published]
+    return Reply(document, shown, failed=bool(unfinished))
+
+
+def _forecast(document: dict[str, Any]) -> str:
+    from rich.filesize import decimal
+
+    where = f"in {document['arrays']} arrays" if "arrays" in document else "on this machine"
+    return (
+        f"Would start {document['jobs']} jobs {where}. Estimate for full-size networks on H100s: "
+        f"{document['gpu_hours']:,.1f} GPU hours, and {decimal(round(document['disk_bytes']))} of disk."
+    )
+
+
+def _scores(rows: list[dict[str, Any]]) -> list[Any]:
+    """The first few headline scores. The report has them all."""
+    names = {
+        f"{part['name']}/{metric}": None
+        for row in rows
+        for part in row["evaluations"]
+        for metric in _HEADLINES
+    }
+    columns = [name for name in names if any(name in row["metrics"] for row in rows)][:_MOST_COLUMNS]
+    lines = [
+        [
+            row["name"],
+            *(f"{row['metrics'][name]:.1%}" if name in row["metrics"] else None for name in columns),
+        ]
+        for row in sorted(rows, key=lambda row: (row["encoder"], row["pretext"] != "none", row["name"]))
+    ]
+    return [table(["run", *(name.replace("/", "\n") for name in columns)], lines)] if columns else []
+
+
+def _publish(workspace: Workspace, name: str, document: dict[str, Any]) -> list[str]:
+    """Bring MLflow and the report up to date. The work is done, so neither may fail the command."""
+    import shlex
+
+    def sync() -> str:
+        from ssl3d import tracking
+
+        tracking.sync(workspace)
+        return f"Compare the runs in MLflow: ssl3d ui --workspace {shlex.quote(str(workspace.root))}"
+
+    def report() -> str:
+        from ssl3d.report import write_report
+
+        document["report"] = write_report(workspace, name)
+        return f"Report: {document['report']}"
+
+    def tried(step: Callable[[], str]) -> str:
+        try:
+            return step()
+        except Exception as error:
+            log.warning("`ssl3d %s` failed: %s", step.__name__, error)
+            return f"Repeat `ssl3d {step.__name__}`, which failed."
+
+    return [tried(report), tried(sync)]
+
+
+@app.command()
+@command
+def status(workspace: Workspace, ablation: _Launched = None) -> Reply:
+    """Show where each run stands, and why any has failed."""
+    from ssl3d.grid.status import left_out_lines, status_table, summary, survey
+
+    document = survey(workspace, ablation)
+    rows = document["runs"]
+    ending = summary(rows) if rows else f"There are no runs in {workspace.root}."
+    return Reply(
+        document,
+        [*[status_table(rows)] * bool(rows), *document["problems"], *left_out_lines(document), ending],
+    )
+
+
+@app.command()
+@command
+def logs(
+    workspace: Workspace,
+    run: Annotated[str, typer.Argument(help="The id of a run or evaluation, or a prefix of it.")],
+    lines: Annotated[int, typer.Option(min=1, help="How many of each log's last lines.")] = 100,
+) -> Reply:
+    """Show the logs of a run's jobs, oldest first."""
+    from collections import deque
+
+    from ssl3d.grid.control import log_files
+    from ssl3d.runs import find_folder
+
+    folder, tails = find_folder(workspace, run), []
+    for path in log_files(workspace, folder):
+        with path.open(errors="replace") as file:
+            tails.append({"path": path, "text": "".join(deque(file, lines))})
+    shown = [f"==> {tail['path']}\n{tail['text']}" for tail in tails] or ["It has no log yet."]
+    return Reply({"id": folder.path.name, "logs": tails}, shown)
+
+
+@app.command()
+@command
+def cancel(
+    workspace: Workspace,
+    runs: Annotated[list[str] | None, typer.Argument(help="Ids of runs, or prefixes. Default: all.")] = None,
+    ablation: _Launched = None,
+) -> Reply:
+    """Stop the workspace's jobs. Running ones save first, so launching again resumes them."""
+    from ssl3d.grid import control
+    from ssl3d.grid.status import summary, survey
+
+    count = control.cancel(workspace, runs or (), ablation)
+    document = survey(workspace, ablation)
+    return Reply({"cancelled": count, **document}, [f"Cancelled {count} jobs.", summary(document["runs"])])
+
+
+@app.command()
+@command
+def doctor(
+    workspace: Workspace,
+    settings: Assignments = None,
+    launcher: _Launcher = "auto",
+    cluster: _Cluster = "default",
+) -> Reply:
+    """Check the installation and the cluster file, with a tiny real run. It takes cluster.KEY settings."""
+    from ssl3d.core.errors import BadInput
+    from ssl3d.core.notation import read_assignments
+    from ssl3d.grid.ablation import take_group
+    from ssl3d.grid.cluster import Cluster
+    from ssl3d.grid.doctor import examine
+
+    overrides = read_assignments(settings or ())
+    resources = Cluster.read(cluster, {}, take_group(overrides, "cluster"))
+    if overrides:
+        raise BadInput(
+            f"doctor has no setting '{min(overrides)}'. It takes those like cluster.partition=gpu."
+        )
+    findings = examine(workspace, resources, launcher)
+    verdict = "All is well." if findings["healthy"] else f"The trial run failed: {findings['cause']}"
+    return Reply(
+        findings, [table(["check", "found"], findings.items()), verdict], failed=not findings["healthy"]
+    )

@@ -1,0 +1,212 @@
+"""An ablation file and the command line, spread out into cells. Every list is an axis."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.notation import flatten, read_yaml
+from ssl3d.core.settings import digest
+from ssl3d.core.workspace import checked_name
+from ssl3d.evaluation import TASKS, task_settings
+from ssl3d.grid.configs import find_config
+from ssl3d.runs.outcomes import AXES
+
+MOST_RUNS, MOST_EVALUATIONS = 10_000, 200
+_BUDGETS = {"train.steps", "train.epochs"}
+
+Values = dict[str, Any]
+"""Settings as the user wrote them, under dotted keys."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    values: Values
+    evaluations: list[Values]
+    other_axes: Values
+    """What tells it from the cells that have the same main axes."""
+
+    @property
+    def main_axes(self) -> tuple[str, ...]:
+        return tuple(str(self.values.get(key)) for key in AXES)
+
+
+@dataclass(frozen=True)
+class Ablation:
+    name: str
+    cells: list[Cell]
+    """Those that the filter selects."""
+    controlled: frozenset[str]
+    """The encoders for which it lists the pretext `none`."""
+    cluster: Values
+    """The resources that its runs suit, where the cluster file does not say."""
+    recipe: str
+    is_part: bool
+    """Whether the command line chose among the runs."""
+
+    @classmethod
+    def read(cls, name_or_file: str, overrides: Values, only: Values) -> "Ablation":
+        path = find_config("ablation", name_or_file)
+        document = {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")} | read_yaml(path)
+        return cls.parse(document, overrides, only)
+
+    @classmethod
+    def parse(cls, document: Values, overrides: Values, only: Values) -> "Ablation":
+        shared, given = _layer(document), _layer(overrides)
+        whole = {key: given.pop(key, shared.pop(key, None)) for key in ("name", "grids", "exclude")}
+        cluster = take_group(shared, "cluster")
+        grids = [[shared, _layer(grid), given] for grid in _entries("grids", whole["grids"]) or [{}]]
+        _check_size("runs", sum(_size(layers) for layers in grids), MOST_RUNS)
+
+        cells = [cell for layers in grids for cell in _cells(layers)]
+        excluded = [flatten(pattern) for pattern in _entries("exclude", whole["exclude"])]
+        if not given.keys() & set(AXES):  # else the command line may have removed what they name
+            for pattern in excluded:
+                _check_values({k: v for k, v in pattern.items() if k not in given}, (c.values for c in cells))
+        cells = [cell for cell in cells if not any(_matches(cell.values, pattern) for pattern in excluded)]
+        return cls(
+            name=checked_name("an ablation", str(whole["name"])),
+            cells=_selected(_told_apart(cells), only),
+            controlled=frozenset(cell.main_axes[0] for cell in cells if cell.main_axes[1] == "none"),
+            cluster=cluster,
+            recipe=_recipe(grids),
+            is_part=bool(only or given.keys() & {*AXES, "evaluate"}),
+        )
+
+
+def take_group(values: Values, group: str) -> Values:
+    """Remove the keys `group.*` from `values`, and return them without that prefix."""
+    keys = [key for key in values if key.startswith(f"{group}.")]
+    return {key.removeprefix(f"{group}."): values.pop(key) for key in keys}
+
+
+def _layer(values: Mapping[str, Any]) -> Values:
+    entries = {"evaluate": _entries("evaluate", values["evaluate"])} if "evaluate" in values else {}
+    return flatten({**values, **entries})
+
+
+def _entries(key: str, value: Any) -> list[Values]:
+    entries = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, dict) for entry in entries):
+        example = "task: probe, dataset: modelnet40" if key == "evaluate" else "encoder: dgcnn, pretext: mae"
+        raise BadInput(f"'{key}' must be a list of entries like {{{example}}}.")
+    return entries
+
+
+def _axes(layers: Sequence[Values]) -> dict[str, list[Any]]:
+    """Each key's options, from the last layer that has the key."""
+    latest = {key: value for layer in layers for key, value in layer.items()}
+    for key, value in latest.items():
+        if key != "evaluate" and (value == [] or (value is None and key in AXES)):
+            raise BadInput(f"The axis '{key}' is empty. Give it a value, or remove it.")
+    return {key: value if isinstance(value, list) else [value] for key, value in latest.items()}
+
+
+def _size(layers: Sequence[Values]) -> int:
+    return math.prod(len(options) for key, options in _axes(layers).items() if not key.startswith("evaluate"))
+
+
+def _check_size(things: str, count: int, most: int) -> None:
+    if count > most:
+        raise BadInput(
+            f"The ablation spans {count:,} {things}, and the limit is {most:,}. Shorten its lists."
+        )
+
+
+def _span(layers: Sequence[Values]) -> Iterator[Values]:
+    """Every choice of one option a key. Later layers win, and within a layer an option's own settings."""
+    axes = _axes(layers)
+    depth = {key: index for index, layer in enumerate(layers) for key in layer}
+    for choice in product(*axes.values()):
+        ranked: dict[tuple[int, bool], Values] = defaultdict(dict)
+        for key, option in zip(axes, choice, strict=True):
+            ranked[depth[key], isinstance(option, dict)] |= flatten({key: option})
+        values: Values = {}
+        for _, part in sorted(ranked.items()):
+            if any(part.get(key) for key in _BUDGETS):
+                values = {key: value for key, value in values.items() if key not in _BUDGETS}
+            values |= part
+        yield values
+
+
+def _cells(layers: Sequence[Values]) -> list[Cell]:
+    layers = [dict(layer) for layer in layers]
+    entries = [layer.pop("evaluate") for layer in layers if "evaluate" in layer]
+    for_all = [take_group(layer, "evaluate") for layer in layers]
+    evaluations = _evaluations(entries[-1] if entries else [], for_all)
+    return [Cell({"seed": "0"} | values, evaluations, {}) for values in _span(layers)]
+
+
+def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
+    """The entries, under the settings `evaluate.*`, each of which goes to the tasks that have it."""
+    known = {task: task_settings(task) for task in TASKS}
+    every_key = {"task"}.union(*known.values())
+    if strangers := {key for layer in for_all for key in layer} - every_key:
+        raise unknown("setting", f"evaluate.{min(strangers)}", (f"evaluate.{key}" for key in every_key))
+    grids = []
+    for entry in map(flatten, entries):
+        for task in _axes([{"task": None}, entry, *for_all])["task"]:
+            keys = known.get(str(task), set())
+            fitting = [{key: value for key, value in layer.items() if key in keys} for layer in for_all]
+            grids.append([entry, *fitting, {"task": task}])
+    _check_size("evaluations of a run", sum(map(_size, grids)), MOST_EVALUATIONS)
+    return [values for layers in grids for values in _span(layers)]
+
+
+def _told_apart(cells: list[Cell]) -> list[Cell]:
+    alike = defaultdict(list)
+    for cell in cells:
+        alike[cell.main_axes].append(cell.values)
+    varying = {main_axes: varying_keys(group) for main_axes, group in alike.items()}
+    return [
+        replace(
+            cell, other_axes={key: cell.values[key] for key in varying[cell.main_axes] if key in cell.values}
+        )
+        for cell in cells
+    ]
+
+
+def varying_keys(group: Sequence[Values]) -> list[str]:
+    keys = sorted({key for values in group for key in values})
+    return [key for key in keys if any(values.get(key) != group[0].get(key) for values in group)]
+
+
+def _selected(cells: list[Cell], only: Values) -> list[Cell]:
+    only = {key: value.split(",") if isinstance(value, str) else value for key, value in only.items()}
+    if "task" in only:
+        tasks = {"task": only.pop("task")}
+        _check_values(tasks, [values for cell in cells for values in cell.evaluations])
+        cells = [
+            replace(cell, evaluations=[e for e in cell.evaluations if _matches(e, tasks)]) for cell in cells
+        ]
+    _check_values(only, [cell.values for cell in cells])
+    if not (selected := [cell for cell in cells if _matches(cell.values, only)]):
+        raise BadInput("No run is left after `exclude` and --only. Loosen them.")
+    return selected
+
+
+def _matches(values: Values, pattern: Values) -> bool:
+    return all(values.get(key) in options for key, options in _axes([pattern]).items())
+
+
+def _check_values(pattern: Values, among: Iterable[Values]) -> None:
+    """Refuse a misspelt pattern, which would silently match nothing."""
+    seen = defaultdict(set)
+    for values in among:
+        for key, value in values.items():
+            seen[key].add(str(value))
+    for key, options in _axes([pattern]).items():
+        if key not in seen:
+            raise unknown("axis", key, seen)
+        if strangers := set(map(str, options)) - seen[key]:
+            raise unknown(f"value of the axis {key},", min(strangers), seen[key])
+
+
+def _recipe(grids: list[list[Values]]) -> str:
+    """A hash of what stays the same when runs or evaluations are added."""
+    growing = (*AXES, "evaluate")
+    return digest(sorted({digest({k: v for k, v in _axes(g).items() if k not in growing}) for g in grids}))

@@ -1,0 +1,113 @@
+"""A cluster file: what jobs ask SLURM for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ssl3d.core.errors import unknown
+from ssl3d.core.notation import merge, read_yaml
+from ssl3d.core.settings import Settings
+from ssl3d.encoders import ENCODERS
+from ssl3d.grid.configs import find_config
+from ssl3d.grid.slurm import Partition, minutes_in
+
+# A line break would end the #SBATCH line, whatever the quotes.
+Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]+$")]
+Minutes = Annotated[PositiveInt, BeforeValidator(lambda time: minutes_in(str(time)))]
+Lines = Annotated[list[str], BeforeValidator(lambda lines: [lines] if isinstance(lines, str) else lines)]
+
+
+class Cluster(Settings):
+    partition: Text | None = None
+    account: Text | None = None
+    qos: Text | None = None
+    constraint: Text | None = None
+    nodes: PositiveInt = 1
+    gpus: NonNegativeInt = 1
+    """On each node, with one rank for each. A node without any has one rank."""
+    gpu_type: Text | None = None
+    cpus: PositiveInt = 4
+    """For each rank."""
+    memory: PositiveFloat | None = 24
+    """Gigabytes for each rank. None leaves it to the site."""
+    time: Minutes = 240
+    warning: PositiveInt | None = None
+    """Seconds before the time limit at which a job saves and requeues itself."""
+    setup: Lines = Field(default_factory=list)
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Text | None] = Field(default_factory=dict)
+    """Further options of sbatch."""
+    parallel: PositiveInt = 32
+    """The most jobs of one array that run at once."""
+    max_jobs: PositiveInt | None = None
+    """The most jobs of this workspace in the queue."""
+    encoders: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Other values for the pretraining jobs of single encoders."""
+
+    @classmethod
+    def read(cls, name_or_file: str, suggested: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """The file, over what the ablation has `suggested`, and under the command line."""
+        cluster = cls.parse(
+            merge(suggested, read_yaml(find_config("cluster", name_or_file)), overrides), "cluster"
+        )
+        for encoder in cluster.encoders:
+            if encoder not in ENCODERS:
+                raise unknown("encoder in the cluster file,", encoder, ENCODERS)
+            cluster.for_encoder(encoder)
+        return cluster
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        # SLURM may send the warning up to a minute early.
+        if 60 * self.time < self.warning_seconds + 60:
+            raise ValueError(
+                f"A time limit of {self.time} min leaves no time before the warning, {self.warning_seconds} s "
+                "ahead of it. Raise cluster.time (4:00:00 is four hours), or lower cluster.warning"
+            )
+        return self
+
+    @property
+    def warning_seconds(self) -> int:
+        return self.warning or min(180, 15 * self.time)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.gpus)
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def for_encoder(self, name: str) -> Self:
+        own = self.model_dump(exclude_unset=True, exclude={"encoders"})
+        return self.parse(merge(own, self.encoders.get(name, {})), f"cluster.encoders.{name}")
+
+    def with_ranks(self, ranks: int) -> Self:
+        """Cut down to that many ranks, on as few nodes as can share them evenly."""
+        per_node = max(count for count in range(1, self.ranks_per_node + 1) if ranks % count == 0)
+        return self.replace(nodes=ranks // per_node, gpus=min(self.gpus, per_node))
+
+    def fitted(self, partitions: Sequence[Partition]) -> Self:
+        """With what the file leaves open chosen to suit this cluster: a partition with GPUs, within its limits."""
+        offers = [p for p in partitions if not self.partition or p.name in self.partition.split(",")]
+        if not offers:
+            return self
+        best = max(offers, key=lambda p: (min(p.gpus, self.gpus), p.default, p.minutes))
+        fits = self.memory and best.gigabytes >= self.memory * max(best.gpus, self.ranks_per_node)
+        choices = {
+            "partition": best.name,
+            "gpus": min(self.gpus, best.gpus),
+            "cpus": max(1, min(self.cpus, best.cpus // max(best.gpus, self.ranks_per_node))),
+            "memory": self.memory if fits else None,
+            "time": int(min(self.time, best.minutes)),
+        }
+        return self.replace(
+            **{key: value for key, value in choices.items() if key not in self.model_fields_set}
+        )

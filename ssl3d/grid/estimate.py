@@ -1,0 +1,65 @@
+"""What jobs will roughly cost. It assumes the full-size networks, at their target rates on an H100."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ssl3d.grid.planning import Plan
+from ssl3d.grid.work import Job
+from ssl3d.runs import Record
+
+
+class Network(NamedTuple):
+    clouds_per_second: float
+    """Under `byol`, with 1,024 points."""
+    parameters: float
+
+
+_NETWORKS = {
+    "pointnet": Network(11_000, 2.8e6),
+    "pointnet-plain": Network(36_000, 0.15e6),
+    "pointnet2": Network(2_700, 0.8e6),
+    "dgcnn": Network(2_000, 0.6e6),
+    "transformer": Network(5_000, 22e6),
+    "transformer-base": Network(1_700, 86e6),
+    "transformer-large": Network(550, 303e6),
+    "pointmlp": Network(800, 12.6e6),
+    "pointmlp-elite": Network(2_700, 0.45e6),
+}
+# Against `byol`, which makes two passes forward and backward and two more forward.
+_RELATIVE_COST = {"simsiam": 0.75, "simclr": 0.75, "mae": 1 / 3, "jepa": 0.4, "colorize": 0.6, "none": 0}
+_SUPERVISED_COST = 0.5
+
+
+class Estimate(NamedTuple):
+    gpu_hours: float
+    """Of training, which is nearly all."""
+    disk_bytes: float
+    """Datasets still to be generated, and the models that stay."""
+
+
+def estimate(plan: Plan, jobs: Sequence[Job]) -> Estimate:
+    seconds = disk = 0.0
+    for job in jobs:
+        if not job.run:
+            disk += plan.dataset(job.name).size
+            continue
+        network = _NETWORKS.get(job.run.settings["encoder"]["name"], _NETWORKS["transformer"])
+        for record in job.records:
+            if "train" in record.settings:
+                seconds += _byol_clouds(plan, record) / network.clouds_per_second
+                disk += 4 * network.parameters * ("folds" not in record.settings)
+    return Estimate(seconds / 3600, disk)
+
+
+def _byol_clouds(plan: Plan, record: Record) -> float:
+    """The work of training, in clouds under `byol`."""
+    settings, train = record.settings, record.settings["train"]
+    cost = _SUPERVISED_COST if record.run else _RELATIVE_COST.get(settings["pretext"]["name"], 1)
+    if train["steps"]:
+        clouds = train["steps"] * train["batch_size"]
+    elif "shots" in settings:
+        clouds = train["epochs"] * settings["ways"] * settings["shots"]
+    else:
+        shapes = plan.dataset(settings["dataset"]).splits["train"]
+        clouds = train["epochs"] * min(shapes, settings["limit"] or shapes) * settings.get("labels", 1)
+    return cost * clouds * settings.get("folds", 1) * settings["points"] / 1024

@@ -1,0 +1,124 @@
+"""From the cells of an ablation to checked runs and evaluations, with their controls."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.notation import flatten
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import DatasetInfo, NotPacked, describe
+from ssl3d.evaluation import plan_evaluation
+from ssl3d.grid.ablation import Ablation, Cell, Values, varying_keys
+from ssl3d.runs import Record
+from ssl3d.training import NotApplicable, control_of, plan_run
+from ssl3d.training.planning import CONTROL
+
+
+@dataclass
+class PlannedRun:
+    record: Record
+    other_axes: Values
+    evaluations: dict[str, Record] = field(default_factory=dict)
+    control: str | None = None
+
+    @property
+    def name(self) -> str:
+        return _name(self.record.name, self.other_axes)
+
+    @property
+    def is_control(self) -> bool:
+        return self.record.settings["pretext"]["name"] == CONTROL
+
+    @property
+    def records(self) -> list[Record]:
+        return [self.record, *self.evaluations.values()]
+
+
+class Plan:
+    """Making one checks every setting, and writes nothing."""
+
+    def __init__(self, workspace: Workspace, ablation: Ablation) -> None:
+        self.workspace, self.ablation = workspace, ablation
+        self.runs: dict[str, PlannedRun] = {}
+        self.waiting: dict[str, str] = {}
+        self.not_applicable: dict[str, str] = {}
+        """Like `waiting`: the reason, for each name of a run or `dataset/task` that is left out."""
+        self.considered: set[str] = set()
+        self._datasets: dict[str, DatasetInfo | NotPacked] = {}
+
+        trained = [cell for cell in ablation.cells if cell.values.get("pretext") != CONTROL]
+        paired = {(cell.values.get("encoder"), cell.values["seed"]) for cell in trained}
+        alone = [
+            cell for cell in ablation.cells if (cell.values.get("encoder"), cell.values["seed"]) not in paired
+        ]
+        for cell in trained + alone:
+            self._add_cell(cell)
+        tell_controls_apart(self.runs.values())
+
+    def describe(self, workspace: Workspace, name: str) -> DatasetInfo:
+        if name not in self._datasets:
+            try:
+                self._datasets[name] = describe(workspace, name)
+            except NotPacked as missing:
+                self._datasets[name] = missing
+        if isinstance(known := self._datasets[name], NotPacked):
+            raise known.with_traceback(None)
+        return known
+
+    def dataset(self, name: str) -> DatasetInfo:
+        return self.describe(self.workspace, name)
+
+    def _add_cell(self, cell: Cell) -> None:
+        values, is_control = cell.values, cell.values.get("pretext") == CONTROL
+        if is_control:
+            values = {key: value for key, value in values.items() if not key.startswith("pretext.")}
+        with self._leaving_out(_name("/".join(cell.main_axes), cell.other_axes)):
+            run = self._add_run(plan_run(self.workspace, values, self.describe), cell)
+            if values["encoder"] in self.ablation.controlled and not is_control:
+                run.control = self._add_run(control_of(self.workspace, run.record), cell).record.id
+
+    def _add_run(self, record: Record, cell: Cell) -> PlannedRun:
+        resolved = flatten(record.settings) if cell.other_axes else {}
+        axes = {
+            key: text if resolved.get(key) is None else resolved[key] for key, text in cell.other_axes.items()
+        }
+        run = self.runs.setdefault(record.id, PlannedRun(record, axes))
+        for values in cell.evaluations:
+            with self._leaving_out(f"{values.get('dataset')}/{values.get('task')}"):
+                evaluation = plan_evaluation(self.workspace, record, values, self.describe)
+                run.evaluations[evaluation.id] = evaluation
+        return run
+
+    @contextmanager
+    def _leaving_out(self, name: str) -> Iterator[None]:
+        self.considered.add(name)
+        try:
+            yield
+        except NotPacked as reason:
+            self.waiting[name] = str(reason)
+        except NotApplicable as reason:
+            self.not_applicable[name] = str(reason)
+        except BadInput as error:
+            wants_list = "valid list" in str(error) or "valid tuple" in str(error)
+            hint = " In an ablation a list is an axis, so write one list as [[1, 2]]." * wants_list
+            raise BadInput(f"{error}{hint} (In {name}.)") from None
+
+
+def tell_controls_apart(runs: Iterable[PlannedRun]) -> None:
+    """An encoder has several where its runs pool differently, or see other numbers of points."""
+    alike = defaultdict(list)
+    for run in runs:
+        if run.is_control:
+            alike[run.record.name].append(run)
+    for controls in alike.values():
+        settings = [
+            flatten({key: run.record.settings[key] for key in ("encoder", "points")}) for run in controls
+        ]
+        for run, values in zip(controls, settings, strict=True):
+            run.other_axes = {key: values[key] for key in varying_keys(settings)}
+
+
+def _name(main: str, other_axes: Values) -> str:
+    return " ".join([main, *(f"{key}={value}".replace(" ", "") for key, value in other_axes.items())])
