@@ -33,7 +33,7 @@ class DgcnnSettings(EncoderSettings):
 
 
 class EdgeConv(nn.Module):
-    """The maximum over neighbours j of a layer on (x_j − x_i) ‖ x_i, with two maps per point and none per edge."""
+    """The maximum over neighbours j of a layer on (x_j − x_i) ‖ x_i, from two maps per point."""
 
     def __init__(self, in_width: int, out_width: int) -> None:
         super().__init__()

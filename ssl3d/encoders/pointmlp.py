@@ -10,7 +10,7 @@ from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSet
 from ssl3d.geometry import farthest_points, nearest_neighbours, take
 from ssl3d.layers import Dense, EdgeDense, edge_moments, in_chunks, linear, max_over, recomputed, widened
 
-# For each stage: its width as a multiple of the embedding's, and its residual blocks before and after pooling.
+# Each stage's width as a multiple of the embedding's, and its residual blocks on each side of the pooling.
 _STAGES = ((2, 2), (4, 2), (8, 2), (16, 2))
 _ELITE_STAGES = ((2, 1), (4, 1), (8, 2), (8, 1))
 
@@ -37,7 +37,7 @@ class PointMlpSettings(EncoderSettings):
     def _last_stage_has_neighbours(self) -> Self:
         if self.anchors < 4 * self.neighbours:
             raise ValueError(
-                f"encoder.anchors={self.anchors} must be at least 4 times encoder.neighbours={self.neighbours}"
+                f"encoder.anchors={self.anchors} must be at least 4 × encoder.neighbours={self.neighbours}"
             )
         return self
 
@@ -70,14 +70,14 @@ class Stage(nn.Module):
         self.after = nn.Sequential(*(Residual(width, hidden) for _ in range(blocks)))
 
     def forward(self, features: Tensor, anchors: Tensor, index: Tensor) -> Tensor:
-        """`features` (B, N, C), and into them `anchors` (B, S) and neighbours `index` (B, S, k) -> (B, S, width)."""
+        """`features` (B, N, C) -> (B, S, width) at `anchors` (B, S), from neighbours `index` (B, S, k)."""
         if self.training:
             return self.after(self._pool(features, anchors, index))
         values_each = index[0].numel() * self.transfer.norm.num_features
         return self.after(in_chunks(self._pool, features, anchors, index, values_each=values_each))
 
     def _pool(self, features: Tensor, anchors: Tensor, index: Tensor) -> Tensor:
-        # `transfer` maps (scale·(f_j − f_i)/spread + shift) ‖ f_i, so it can run before neighbours are gathered.
+        # `transfer` maps (scale·(f_j − f_i)/spread + shift) ‖ f_i, so it can run before the gathering.
         of_difference, of_anchor = self.transfer.linear.weight.chunk(2, 1)
         relative = widened(features) - features[:, :1].detach()
         values = linear(relative / _spread(relative, anchors, index), of_difference * self.scale.flatten())
@@ -94,7 +94,7 @@ def _spread(features: Tensor, anchors: Tensor, index: Tensor) -> Tensor:
 
 
 class PointMlp(Encoder):
-    """Its levels are the embedding and the four stages. A stage has at most as many anchors as there are points."""
+    """Its levels are the embedding and the four stages. Anchors are capped at the number of points."""
 
     settings: PointMlpSettings
 

@@ -91,7 +91,7 @@ class GlobalBall(nn.Module):
 
 
 class PointNet2(Encoder):
-    """Its levels are the two set abstractions. Centres and groups have at most as many points as there are."""
+    """Its levels are the two set abstractions. Centres and groups are capped at the number of points."""
 
     settings: PointNet2Settings
 

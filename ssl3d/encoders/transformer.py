@@ -13,7 +13,6 @@ from ssl3d.layers import (
     Linear,
     TransformerStack,
     in_chunks,
-    initialise,
     linear,
     linear_max,
     max_over,
@@ -82,7 +81,11 @@ class PatchEmbedding(nn.Module):
 
 
 class Transformer(Encoder):
-    """Its levels are the normalised tokens after a third, two thirds and all of the blocks."""
+    """Its levels are the normalised tokens after a third, two thirds and all of the blocks.
+
+    Layers keep torch's initialisation, as in the official plain Transformer. Point-MAE's σ = 0.02 would
+    make the untrained control much weaker, and so inflate every gain.
+    """
 
     settings: TransformerSettings
 
@@ -95,7 +98,6 @@ class Transformer(Encoder):
         self.stack = TransformerStack(
             width, depth, settings.heads, settings.drop_path, checkpointing=settings.checkpointing
         )
-        initialise(self)
         self.has_class_token = settings.pooling != "mean"
         if self.has_class_token:
             self.class_token = nn.Parameter(small_normal(torch.empty(1, 1, width)))

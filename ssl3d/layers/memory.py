@@ -21,9 +21,9 @@ def rows_in_cache(values_each: int) -> int:
 
 
 def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int) -> Tensor:
-    """`function(*inputs)`, which treats the entries of their first axis apart, in pieces that fit a CPU's cache.
+    """`function(*inputs)`, a few clouds at a time where that keeps it in a CPU's cache.
 
-    `values_each` is the size of the largest intermediate result for one entry.
+    The function must treat clouds apart. `values_each` is its largest intermediate result for one.
     """
     size = rows_in_cache(values_each)
     if torch.is_grad_enabled() or not eager_on_cpu(inputs[0]) or len(inputs[0]) <= size:
@@ -32,7 +32,7 @@ def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int
 
 
 def recomputed(module: nn.Module, *inputs: Any, enabled: bool) -> Any:
-    """`module(*inputs)`, with activation checkpointing if `enabled`. The module must draw no random numbers."""
+    """`module(*inputs)`, with activation checkpointing if `enabled`. It must draw no random numbers."""
     if not (enabled and torch.is_grad_enabled()):
         return module(*inputs)
     if torch.compiler.is_compiling():

@@ -66,7 +66,7 @@ def mapped_moments(x: Tensor, weight: Tensor, bias: Tensor | None) -> Moments:
 
 
 class _Covariance(torch.autograd.Function):
-    """(..., C) -> mean (C) and covariance (C, C). Its backward pass is one product, where autograd's is two."""
+    """(..., C) -> mean (C) and covariance (C, C). Its backward pass is one product, not two."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:

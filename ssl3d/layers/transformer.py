@@ -80,7 +80,7 @@ class TransformerStack(nn.Module):
 small_normal = partial(nn.init.normal_, std=0.02)
 
 
-def initialise(module: nn.Module, draw: Callable[[Tensor], Tensor] = small_normal) -> None:
+def initialise(module: nn.Module, draw: Callable[[Tensor], Tensor]) -> None:
     """Draw the weight of every linear layer anew, and zero its bias."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
