@@ -20,7 +20,7 @@ _LARGEST_SELECTION = 256
 
 
 @functools.cache
-def _kernels(device: str) -> ModuleType:
+def kernels(device: str) -> ModuleType:
     if device == "cuda":
         require_c_compiler()
     return importlib.import_module(f"ssl3d.geometry.{device}")
@@ -33,7 +33,7 @@ def _empty_farthest(points: Tensor, k: int) -> Tensor:
 def _farthest(points: Tensor, k: int) -> Tensor:
     chosen = _empty_farthest(points, k)
     if chosen.numel():
-        _kernels(points.device.type).farthest(precise(points).contiguous(), chosen)
+        kernels(points.device.type).farthest(precise(points).contiguous(), chosen)
     return chosen
 
 
@@ -46,7 +46,7 @@ def _nearest(queries: Tensor, points: Tensor, k: int, floor: float) -> tuple[Ten
     """Indices and squared distances (B, Q, k). Distances are raised to `floor`, so all below it tie."""
     index, distances = _empty_nearest(queries, points, k, floor)
     if index.numel():
-        search = _sort if k > _LARGEST_SELECTION else _kernels(points.device.type).nearest
+        search = _sort if k > _LARGEST_SELECTION else kernels(points.device.type).nearest
         search(queries.contiguous(), points.contiguous(), floor, index, distances)
     return index, distances
 

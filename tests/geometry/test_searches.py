@@ -7,12 +7,6 @@ from geometry.oracle import lattice, scattered, spoiled
 
 from ssl3d.geometry import ball_neighbours, farthest_points, make_patches, nearest_neighbours
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 CLOUDS = {
     "scattered": scattered,
     "lattice": lattice,
