@@ -1,3 +1,95 @@
+"""`ssl3d embed`, `ssl3d search` and `ssl3d predict`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from ssl3d.cli.command import Model, Reply, command, table
+from ssl3d.core.workspace import Workspace
+
 app = typer.Typer()
+
+Shapes = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER...", help="Meshes or point clouds.")]
+Up = Annotated[str, typer.Option(metavar="x|y|z", help="The axis that points up in the files.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out the files that cannot be read.")]
+
+
+@app.command()
+@command
+def embed(
+    workspace: Workspace,
+    model: Model,
+    shapes: Shapes,
+    out: Annotated[Path, typer.Option(help="An .npz file, with the arrays features and names.")],
+    up: Up = "y",
+    per_point: Annotated[bool, typer.Option("--per-point", help="Add points and point_features.")] = False,
+    skip_bad: SkipBad = False,
+) -> Reply:
+    """Turn shapes into feature vectors."""
+    from ssl3d import inference
+
+    embedding = inference.embed(
+        model, shapes, up=up, per_point=per_point, out=out, skip_bad=skip_bad, workspace=workspace
+    )
+    count, width = embedding.features.shape
+    document = {"path": out.resolve(), "shapes": count, "width": width}
+    return Reply(document, [f"Wrote features of shape ({count}, {width}) to {out}"])
+
+
+@app.command()
+@command
+def search(
+    workspace: Workspace,
+    model: Model,
+    query: Annotated[Path, typer.Argument(help="A mesh or point cloud.")],
+    within: Annotated[str, typer.Option("--in", metavar="DATASET_OR_FOLDER", help="Where to search.")],
+    top: Annotated[int, typer.Option(help="How many shapes to list.")] = 5,
+    up: Up = "y",
+    out: Annotated[Path | None, typer.Option(help="A PNG file. Default: in the workspace.")] = None,
+    skip_bad: SkipBad = False,
+) -> Reply:
+    """Find the shapes most like a query, and draw them."""
+    from ssl3d import inference
+
+    picture = (out or workspace.root / "pictures" / "searches" / f"{query.stem}.png").resolve()
+    matches = inference.search(
+        model, query, within, top=top, up=up, picture=picture, skip_bad=skip_bad, workspace=workspace
+    )
+    rows = ([f"{match.similarity:.4f}", match.name, match.label, match.split] for match in matches)
+    shown = [table(["similarity", "shape", "class", "split"], rows), f"Picture: {picture}"]
+    return Reply({"matches": list(map(asdict, matches)), "picture": picture}, shown)
+
+
+@app.command()
+@command
+def predict(
+    workspace: Workspace,
+    model: Annotated[
+        str, typer.Argument(help="A finetune or partseg evaluation, or a colorize run: its id or folder.")
+    ],
+    shapes: Shapes,
+    out: Annotated[
+        Path | None, typer.Option(help="A CSV file for labels, or a folder for PLY files (./predictions).")
+    ] = None,
+    up: Up = "y",
+    category: Annotated[str | None, typer.Option(help="For a segmenter. Default: the likeliest.")] = None,
+    skip_bad: SkipBad = False,
+) -> Reply:
+    """Classify, segment or colorize shapes."""
+    from ssl3d.inference.inputs import Inputs
+    from ssl3d.inference.prediction import Predictor
+    from ssl3d.inference.writing import write_labels, write_shapes
+    from ssl3d.models import open_model
+
+    predictor = Predictor(open_model(model, workspace), category)
+    if predictor.kind == "classifier":
+        rows = write_labels(predictor, Inputs(shapes, up, skip_bad, [out] if out else []), out)
+    else:
+        out = out or Path("predictions")
+        rows = write_shapes(predictor, Inputs(shapes, up, skip_bad, [out]), out)
+    cells = ([row["name"], row["label"], row["confidence"] and f"{row['confidence']:.2f}"] for row in rows)
+    shown = [] if predictor.kind == "colorizer" else [table(["shape", "class", "confidence"], cells)]
+    document = {"kind": predictor.kind, "predictions": rows, "path": out and out.resolve()}
+    return Reply(document, [*shown, f"Wrote {out}"] if out else shown)

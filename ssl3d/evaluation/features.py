@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.encoders import Encoder
 from ssl3d.encoders.features import pooled_features
 from ssl3d.evaluation.feature_store import FeatureStore
+from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.evaluation.shapes import Shapes
 from ssl3d.evaluation.task import Trial
 from ssl3d.models import Model
@@ -46,26 +48,28 @@ def encode(encoder: Encoder, clouds: Iterable[Tensor], total: int) -> Iterator[n
 
 
 def stored_features(
-    workspace: Workspace, model: Model, shapes: Shapes, points: int, device: torch.device
+    workspace: Workspace, model: Model, shapes: Shapes, view: Preprocessing, device: torch.device
 ) -> np.ndarray:
     """(n, D), read-only, from the cache or into it."""
     data = shapes.dataset.info
     selection = shapes.splits, len(shapes), zlib.crc32(shapes.rows.tobytes())
-    store = FeatureStore.of(workspace, model.fingerprint, data.fingerprint, selection, points)
+    store = FeatureStore.of(workspace, model.fingerprint, data.fingerprint, selection, asdict(view))
     if stored := store.read():
         return stored[0]
     with store.lock():
         if stored := store.read():
             return stored[0]
         log.info("Encoding %s shapes of %s", f"{len(shapes):,}", data.name)
-        clouds = (block["points"] for block in shapes.blocks({"points"}, points))
+        clouds = shapes.clouds(view, device)
         return store.write(encode(model.encoder().to(device), clouds, len(shapes)), {})
 
 
 def features_of(trial: Trial, shapes: Shapes) -> np.ndarray:
     """(n, D). Their whole split is encoded, so that every subset of it shares one extraction."""
     whole = trial.shapes(*shapes.splits)
-    features = stored_features(trial.workspace, trial.model, whole, trial.points, trial.world.device)
+    features = stored_features(
+        trial.workspace, trial.model, whole, Preprocessing(trial.points), trial.world.device
+    )
     return features[whole.rows.searchsorted(shapes.rows)]
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from ssl3d.data import Batch
 from ssl3d.evaluation.metrics import classification_scores
 from ssl3d.evaluation.networks import Classifier, trained
+from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.evaluation.shapes import Shapes
 from ssl3d.evaluation.task import USUAL_POINTS, Result, Trial
 from ssl3d.evaluation.training_task import TrainingTask
-from ssl3d.geometry import farthest_points, take
 from ssl3d.models import ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
 
@@ -43,11 +43,6 @@ class Classification(Objective):
 def varied(clouds: Tensor, points: int) -> Tensor:
     """A training view: that many points at random, scaled along each axis and shifted."""
     return augment.shift(augment.scale(augment.sample({"points": clouds}, points)["points"]))
-
-
-def spread_out(clouds: Tensor, points: int) -> Tensor:
-    """That many farthest points of each cloud. Any prefix of them is a farthest-point sample too."""
-    return take(clouds, farthest_points(clouds.float(), points))
 
 
 class Finetune(TrainingTask):
@@ -85,24 +80,19 @@ class Finetune(TrainingTask):
             "test_shapes": len(test),
         }
 
-    def _card(self, trial: Trial) -> ModelCard:
-        head = {"kind": "classifier", "classes": trial.classes, "normalised": not self.on_scans}
-        return ModelCard(
-            trial.model.card.encoder, trial.points, head | {"farthest_of": trial.dataset.info.points}
-        )
+    def _preprocessing(self, trial: Trial) -> Preprocessing:
+        """Farthest points are sampled once, not at every step. The test view is a prefix of them."""
+        stored = trial.dataset.info.points
+        kept = min(stored, math.ceil(trial.points * _SURPLUS))
+        return Preprocessing(kept, stored if stored > trial.points else None, normalised=not self.on_scans)
 
     def _clouds(self, trial: Trial, shapes: Shapes) -> Tensor:
-        """(n, N, 3), sampled once and not at every step. The test view is the first `trial.points`."""
-        stored, blocks = trial.dataset.info.points, []
-        kept = min(stored, math.ceil(trial.points * _SURPLUS))
-        for block in shapes.blocks({"points", "centre", "scale"}, stored):
-            points = block["points"]
-            if stored > trial.points:
-                points = spread_out(points.to(trial.world.device), kept).cpu()
-            if self.on_scans:
-                points = (points * block["scale"][:, None, None] + block["centre"][:, None]).float()
-            blocks.append(points)
-        return torch.cat(blocks)
+        return torch.cat(list(shapes.clouds(self._preprocessing(trial), trial.world.device)))
+
+    def _card(self, trial: Trial) -> ModelCard:
+        view = self._preprocessing(trial)
+        head = {"classes": trial.classes, "farthest_of": view.farthest_of, "normalised": view.normalised}
+        return ModelCard(trial.model.card.encoder, trial.points, {"kind": "classifier", **head})
 
     def _score(self, trial: Trial, test: Shapes) -> Result:
         from ssl3d.evaluation.figures import draw_confusion

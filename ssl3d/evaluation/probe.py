@@ -14,7 +14,7 @@ NEIGHBOURS = 20
 # C × the feature width, which makes one grid suit every encoder. The first wins a tie.
 _COSTS = (16, 4, 64, 1, 256)
 _FOLDS = 5
-_ENOUGH_SCORED = 1000
+_ENOUGH_SCORED = 2000
 _MOST_TO_CHOOSE_ON = 10_000
 _LARGEST_GRAM = 16_000  # 2 GB
 

@@ -8,6 +8,7 @@ import torch
 
 from ssl3d.core.settings import derive_seed
 from ssl3d.data import Batch, Dataset
+from ssl3d.evaluation.preprocessing import Preprocessing
 
 _CLOUDS_AT_ONCE = 1024
 
@@ -75,6 +76,10 @@ class Shapes:
                 for field in block.keys() & {"points", "colors", "parts"}:
                     block[field] = block[field][:, :points].contiguous()
                 yield block
+
+    def clouds(self, view: Preprocessing, device: torch.device) -> Iterator[torch.Tensor]:
+        """Blocks (n, N, 3) for a network."""
+        return (view.apply(block, device) for block in self.blocks(view.fields, view.needs))
 
     def read(self, fields: Collection[str], points: int) -> Batch:
         blocks = list(self.blocks(fields, points))

@@ -1,0 +1,51 @@
+"""From stored or loaded clouds to what a network sees."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ssl3d.data import Batch
+from ssl3d.data.info import GEOMETRY
+from ssl3d.geometry import farthest_points, take
+from ssl3d.models import ModelCard
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """By default the first `points` of a normalised cloud. Fine-tuning's protocols depart from that."""
+
+    points: int
+    farthest_of: int | None = None
+    """Take the farthest points among this many."""
+    normalised: bool = True
+
+    @classmethod
+    def of(cls, card: ModelCard) -> "Preprocessing":
+        return cls(card.points, card.head.get("farthest_of"), card.head.get("normalised", True))
+
+    def within(self, stored: int) -> "Preprocessing":
+        """For clouds that have only `stored` points."""
+        among = self.farthest_of and min(self.farthest_of, stored)
+        return replace(self, points=min(self.points, stored), farthest_of=among)
+
+    @property
+    def needs(self) -> int:
+        """Points in each cloud that `apply` is given."""
+        return self.farthest_of or self.points
+
+    @property
+    def fields(self) -> frozenset[str]:
+        return frozenset({"points"}) if self.normalised else GEOMETRY
+
+    def apply(self, batch: Batch, device: torch.device) -> Tensor:
+        """(B, points, 3), on the CPU."""
+        points = batch["points"]
+        if self.farthest_of:
+            points = take(points, farthest_points(points.to(device).float(), self.points).cpu())
+        return points if self.normalised else denormalised(points, batch).float()
+
+
+def denormalised(points: Tensor, batch: Batch) -> Tensor:
+    """Points (B, N, 3) of the batch's clouds at their original size and place, in float64."""
+    return points * batch["scale"][:, None, None] + batch["centre"][:, None]

@@ -1,0 +1,7 @@
+"""A trained model applied to users' own shapes."""
+
+from ssl3d.inference.embedding import Embedding, embed
+from ssl3d.inference.prediction import Prediction, predict
+from ssl3d.inference.searching import Match, search
+
+__all__ = ["Embedding", "Match", "Prediction", "embed", "predict", "search"]

@@ -1,0 +1,93 @@
+"""Features of users' shapes."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ssl3d.core.files import atomically
+from ssl3d.core.workspace import Workspace
+from ssl3d.data.readers import into_frame
+from ssl3d.evaluation.features import encode, finite
+from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
+from ssl3d.inference.inputs import Given, Inputs, best_device
+from ssl3d.inference.outputs import check_output
+from ssl3d.models import Model, open_model
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Embedding:
+    features: np.ndarray
+    """(n, D)"""
+    names: list[str]
+    points: np.ndarray | None = None
+    """(n, N, 3): the sampled points, in each shape's own coordinates."""
+    point_features: np.ndarray | None = None
+    """(n, N, C): the encoder's levels, interpolated at `points` and joined."""
+
+
+def embed(
+    model: str | Path,
+    shapes: Given,
+    *,
+    up: str = "y",
+    per_point: bool = False,
+    out: str | Path | None = None,
+    skip_bad: bool = False,
+    workspace: Workspace | str | Path | None = None,
+) -> Embedding:
+    """Features of files, folders or arrays (N, 3), whose `up` axis is x, y or z. `out` is an .npz file."""
+    opened, path = open_model(model, workspace), Path(out) if out else None
+    inputs = Inputs(shapes, up, skip_bad, ignore=[path] if path else [])
+    if path:
+        check_output(path, ".npz", b"ssl3d_format")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if per_point:
+        embedding = _embed_points(opened, inputs, path.parent if path else None)
+    else:
+        embedding = embed_pooled(opened, inputs, Preprocessing.of(opened.card))
+    if path:
+        arrays = {name: values for name, values in vars(embedding).items() if values is not None}
+        with atomically(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, ssl3d_format=FORMAT, **arrays)
+    return embedding
+
+
+def embed_pooled(model: Model, inputs: Inputs, view: Preprocessing) -> Embedding:
+    names, device = list[str](), best_device()
+
+    def clouds() -> Iterator[torch.Tensor]:
+        for named, batch in inputs.batches(view.needs):
+            names.extend(named)
+            yield view.apply(batch, device)
+
+    features = np.concatenate(list(encode(model.encoder().to(device), clouds(), len(inputs))))
+    return Embedding(features, names)
+
+
+@torch.no_grad()
+def _embed_points(model: Model, inputs: Inputs, scratch_folder: Path | None) -> Embedding:
+    """Per-point features take megabytes a shape, so they are gathered on disk."""
+    view, device = Preprocessing.of(model.card), best_device()
+    encoder = model.encoder().to(device)
+    to_y_up = into_frame(np.eye(3), {"centre": np.zeros(3), "scale": np.ones(())}, inputs.up)
+    names, pooled, places = [], [], []
+    with tempfile.TemporaryFile(dir=scratch_folder) as file:
+        for named, batch in inputs.batches(view.needs):
+            names += named
+            clouds = view.apply(batch, device)
+            for points in clouds.to(device).float().split(8):
+                encoding = encoder(points)
+                pooled.append(finite(encoding.pooled).cpu().numpy())
+                local = encoder.tokens(encoding, points)[..., : -encoder.pooled_width]
+                file.write(finite(local).cpu().numpy().tobytes())
+            upright = denormalised(clouds, batch) if view.normalised else clouds.double()
+            places.append(upright.numpy() @ to_y_up.T)
+        file.flush()
+        point_features = np.memmap(file, np.float32, "c").reshape(len(names), view.points, -1)
+    return Embedding(np.concatenate(pooled), names, np.concatenate(places), point_features)

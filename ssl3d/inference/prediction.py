@@ -1,0 +1,95 @@
+"""A classifier, segmenter or colorizer applied to users' shapes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.workspace import Workspace
+from ssl3d.data.readers import Shape, into_frame
+from ssl3d.evaluation.networks import best_part, trained
+from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.inference.inputs import Given, Inputs, as_batch, best_device
+from ssl3d.models import Model, open_model
+
+
+@dataclass(frozen=True)
+class Prediction:
+    name: str
+    label: str | None = None
+    """A classifier's class, or the category whose parts a segmenter chose among."""
+    confidence: float | None = None
+    """The probability that the network gives to `label`."""
+    shape: Shape | None = None
+    """All of the input's `points` and `triangles`, with predicted `parts` (N,) or `colors` (N, 3)."""
+
+
+def predict(
+    model: str | Path,
+    shapes: Given,
+    *,
+    up: str = "y",
+    category: str | None = None,
+    skip_bad: bool = False,
+    workspace: Workspace | str | Path | None = None,
+) -> list[Prediction]:
+    """A prediction for each of the files, folders' files or arrays (N, 3), whose `up` axis is x, y or z.
+
+    A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
+    """
+    return list(Predictor(open_model(model, workspace), category)(Inputs(shapes, up, skip_bad)))
+
+
+class Predictor:
+    def __init__(self, model: Model, category: str | None = None) -> None:
+        self.device = best_device()
+        self.network = trained(model).to(self.device)
+        self.head, self.view, self.category = model.card.head, Preprocessing.of(model.card), category
+        self.kind: str = self.head["kind"]
+        if category is not None and self.kind != "segmenter":
+            raise BadInput(
+                f"This model is a {self.kind}, and only a segmenter takes a category. Leave it out."
+            )
+        if category is not None and category not in self.head["classes"]:
+            raise unknown("category", category, self.head["classes"])
+
+    def __call__(self, inputs: Inputs) -> Iterator[Prediction]:
+        return self._classify(inputs) if self.kind == "classifier" else self._label_points(inputs)
+
+    def _classify(self, inputs: Inputs) -> Iterator[Prediction]:
+        for names, batch in inputs.batches(self.view.needs):
+            confidences, labels = self.network.outputs(self.view.apply(batch, self.device)).softmax(1).max(1)
+            for name, label, confidence in zip(names, labels.tolist(), confidences.tolist(), strict=True):
+                yield Prediction(name, self.head["classes"][label], confidence)
+
+    def _label_points(self, inputs: Inputs) -> Iterator[Prediction]:
+        """The network sees a sample, and each of the shape's points takes after the nearest sampled one."""
+        from scipy.spatial import KDTree
+
+        for name, cloud in list(inputs.clouds(self.view.needs)):  # every bad file is found before any answer
+            points, shape = self.view.apply(as_batch([cloud]), self.device), inputs.shape(name)
+            (outputs,) = self.network.outputs(points)
+            _, nearest = KDTree(cloud["points"]).query(
+                into_frame(shape.points, cloud, inputs.up), workers=torch.get_num_threads()
+            )
+            if self.kind == "colorizer":
+                colors = (127.5 * (outputs.tanh() + 1)).round().byte().numpy()
+                yield Prediction(name, shape=Shape(shape.points, shape.triangles, colors=colors[nearest]))
+            else:
+                label, confidence = self._category_of(outputs)
+                parts = best_part(outputs, self.head["class_parts"][label]).byte().numpy()
+                segmented = Shape(shape.points, shape.triangles, parts=parts[nearest])
+                yield Prediction(name, self.head["classes"][label], confidence, segmented)
+
+    def _category_of(self, logits: Tensor) -> tuple[int, float]:
+        """The category whose parts get the most probability over the cloud, unless the user named one."""
+        shares = logits.softmax(1).mean(0)
+        beliefs = [float(shares[parts].sum()) for parts in self.head["class_parts"]]
+        label = (
+            int(np.argmax(beliefs)) if self.category is None else self.head["classes"].index(self.category)
+        )
+        return label, min(1.0, beliefs[label])

@@ -1,0 +1,124 @@
+import shutil
+
+import pytest
+import torch
+
+from ssl3d.core.errors import WorkFailed
+from ssl3d.evaluation import features
+from ssl3d.models import open_model, save_model
+from ssl3d.training import NotApplicable
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of clouds in each call of the encoder."""
+    counts, real = [], features.pooled_features
+    monkeypatch.setattr(
+        features, "pooled_features", lambda encoder, x: counts.append(len(x)) or real(encoder, x)
+    )
+    return counts
+
+
+def test_the_command_probes_once(cli, run, make_dataset, encoded):
+    make_dataset()
+    answer = cli("evaluate", run.id[:5], "task=probe", "dataset=rods")
+    assert answer["metrics"]["svm_accuracy"] == 1
+    assert set(answer["metrics"]) == {"svm_accuracy", "svm_accuracy_thesis", "knn_accuracy"}
+    assert (answer["test_shapes"], answer["splits"]) == (15, {"train": 36, "test": 15})
+    assert answer["path"].endswith(f"{run.id}/evaluations/{answer['id']}")
+    assert cli("evaluate", run.id, "task=probe", "dataset=rods") == answer and sum(encoded) == 51
+
+
+def test_an_exported_model_goes_by_its_fingerprint(cli, workspace, run, make_dataset, tmp_path):
+    make_dataset()
+    copies = [shutil.copytree(workspace.runs / run.id / "model", tmp_path / name) for name in "ab"]
+    first, second, own = (
+        cli("evaluate", model, "task=retrieval", "dataset=rods") for model in (*copies, run.id)
+    )
+    assert first == second and first["id"] != own["id"] and first["metrics"] == own["metrics"]
+
+
+def test_features_are_extracted_once(score, make_dataset, encoded):
+    make_dataset()
+    score("probe")
+    score("probe", split="validation")
+    retrieval, projection = score("retrieval"), score("projection", method="tsne")
+    assert sum(encoded) == 51
+    assert retrieval["metrics"]["nn"] == 1 and (retrieval["folder"].pictures / "neighbours.png").exists()
+    assert projection["metrics"]["silhouette"] > 0.3 and (projection["folder"].pictures / "tsne.png").exists()
+
+
+def test_umap_separates_the_classes(score, make_dataset):
+    make_dataset()
+    result = score("projection", method="umap")
+    assert result["metrics"]["silhouette_umap"] > 0.3 and (result["folder"].pictures / "umap.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [("f32", lambda old: old[:-8]), ("f32", lambda old: bytes(40) + old[40:]), ("json", lambda old: old[:9])],
+)
+def test_damaged_features_are_extracted_again(score, workspace, make_dataset, encoded, file, damage):
+    make_dataset()
+    before = score("retrieval")["metrics"]
+    (path,) = workspace.cache.rglob(f"features.{file}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert score("retrieval", seed=1)["metrics"] == before and encoded == [15, 15]
+
+
+def test_validation_never_reads_the_test_split(score, workspace, make_dataset):
+    make_dataset(counts={"train": (20, 15, 1), "test": (5, 5, 5)})
+    for shard in (workspace.datasets / "rods").glob("test*.tar"):
+        shard.write_bytes(bytes(shard.stat().st_size))
+    result = score("probe", split="validation")
+    assert (result["train_shapes"], result["test_shapes"], result["metrics"]["svm_accuracy"]) == (29, 7, 1)
+    assert score("retrieval", split="validation")["test_shapes"] == 7
+    with pytest.raises(WorkFailed):
+        score("probe")
+
+
+def test_a_val_split_is_trained_on_and_the_limit_holds(score, make_dataset):
+    make_dataset(counts={"train": (4, 4, 0), "val": (0, 0, 4), "test": (5, 5, 5)})
+    whole, limited = score("probe"), score("probe", limit=6)
+    assert (whole["train_shapes"], whole["metrics"]["svm_accuracy"]) == (12, 1)
+    assert limited["train_shapes"] == limited["test_shapes"] == 6
+
+
+@pytest.mark.parametrize(
+    ("task", "dataset", "values", "message"),
+    [
+        ("probe", {"without": ["label"]}, {}, "label"),
+        ("probe", {"counts": {"train": (5, 5)}}, {}, "split=validation"),
+        ("probe", {"counts": {"train": (5,), "test": (2, 2)}}, {}, "two classes"),
+        ("probe", {"counts": {"train": (1, 1)}}, {"split": "validation"}, "too few"),
+        ("retrieval", {"counts": {"test": (1, 1, 1)}}, {}, "two shapes"),
+        ("projection", {"counts": {"train": (9,)}}, {}, "two classes"),
+    ],
+)
+def test_a_dataset_that_gives_no_score_is_refused(score, make_dataset, task, dataset, values, message):
+    make_dataset(**dataset)
+    with pytest.raises(NotApplicable, match=message):
+        score(task, **values)
+
+
+def fill_weights(workspace, run, value):
+    model = open_model(run.id, workspace)
+    encoder = model.encoder()
+    for weights in encoder.parameters():
+        torch.nn.init.constant_(weights, value)
+    save_model(model.folder, model.card, {"encoder": encoder})
+
+
+def test_features_that_are_not_finite_fail_the_evaluation(cli, workspace, run, make_dataset):
+    make_dataset()
+    fill_weights(workspace, run, torch.nan)
+    assert "NaN" in cli("evaluate", run.id, "task=probe", "dataset=rods", status=1)
+    assert not list(workspace.cache.rglob("features.*"))
+
+
+def test_a_collapsed_encoder_scores_chance(score, workspace, run, make_dataset):
+    make_dataset()
+    fill_weights(workspace, run, 0)
+    assert set(score("probe")["metrics"].values()) == {1 / 3}
+    assert score("retrieval")["metrics"] == pytest.approx({"nn": 4 / 14, "map": 4 / 14})
+    assert set(score("projection")["metrics"].values()) == {0}

@@ -1,0 +1,185 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from ssl3d import training
+from ssl3d.encoders import ENCODERS
+from ssl3d.evaluation import figures
+from ssl3d.models import open_model
+from ssl3d.training import NotApplicable
+
+BRIEF = {"steps": 2, "batch_size": 4}
+ENOUGH = {"steps": 80, "batch_size": 12, "lr": 0.01}
+EPISODES = {"ways": 2, "shots": 3, "queries": 4, "folds": 3}
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """For each finished training, its shapes and its weights before and after."""
+    seen, real = [], training.train
+
+    def train(objective, source, *arguments, **options):
+        before = {key: value.clone() for key, value in objective.state_dict().items()}
+        real(objective, source, *arguments, **options)
+        shapes = source.reader(objective.fields, 1)(list(range(source.size)))
+        seen.append({"shapes": shapes, "before": before, "after": objective.state_dict()})
+
+    monkeypatch.setattr(training, "train", train)
+    return seen
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def test_finetuning_learns(score, make_dataset):
+    make_dataset()
+    result = score("finetune", train=ENOUGH)
+    assert result["metrics"] == {"accuracy": 1, "class_accuracy": 1, "accuracy_voting": 1}
+    assert result["confusion"] == (5 * np.eye(3)).tolist()
+    assert (result["folder"].pictures / "confusion.png").exists()
+
+
+def test_fewshot_learns(score, make_dataset):
+    make_dataset()
+    result = score("fewshot", train=ENOUGH | {"steps": 50}, **EPISODES)
+    assert result["metrics"]["accuracy"] == np.mean(result["fold_accuracies"]) > 0.9
+    assert (result["train_shapes"], result["test_shapes"], result["published_folds"]) == (6, 8, False)
+
+
+def test_segmentation_learns_parts_and_colours(score, make_dataset):
+    make_dataset()
+    result = score("partseg", multitask=True, train=ENOUGH)
+    assert result["metrics"]["instance_miou"] > 0.8 and len(result["categories"]) == 3
+    curve = [entry.metrics["color_l1"] for entry in result["folder"].log.read()]
+    assert curve[-1] < curve[0] / 2 and (result["folder"].pictures / "parts.png").exists()
+
+
+def test_segmentation_needs_no_categories(score, make_dataset):
+    make_dataset(counts={"train": (4,), "test": (2,)}, without=["label"])
+    result = score("partseg", train=BRIEF)
+    assert open_model(result["folder"].path).card.head["class_parts"] == [[0, 1]]
+    assert result["categories"]["shape"]["shapes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "values"),
+    [
+        ("probe", {}),
+        ("finetune", {"train": BRIEF, "labels": 0.5}),
+        ("fewshot", {"train": BRIEF, **EPISODES}),
+        ("partseg", {"train": BRIEF}),
+    ],
+)
+def test_test_labels_change_no_weight_and_no_setting(score, make_dataset, trainings, task, values):
+    def mislabel(split, cloud):
+        wrong = {"label": (cloud["label"] + 1) % 3, "parts": (cloud["parts"] + 3) % 6}
+        return cloud | wrong if split == "test" else cloud
+
+    make_dataset()
+    make_dataset("mislabelled", alter=mislabel)
+    true, false = score(task, **values), score(task, "mislabelled", **values)
+    assert true["fingerprint"] != false["fingerprint"] and true.get("svm_c") == false.get("svm_c")
+    half = len(trainings) // 2
+    assert half or true["metrics"]["svm_accuracy"] - false["metrics"]["svm_accuracy"] == 1
+    for first, second in zip(trainings[:half], trainings[half:], strict=True):
+        assert same(first["after"], second["after"]) and not same(first["after"], first["before"])
+
+
+@pytest.mark.parametrize(
+    ("task", "values"), [("finetune", {"labels": 0.01}), ("fewshot", EPISODES | {"folds": 1})]
+)
+def test_all_runs_learn_from_the_same_shapes(score, make_run, make_dataset, trainings, task, values):
+    make_dataset()
+    for seed in (0, 1):
+        score(task, of=make_run({"seed": seed}), train=BRIEF, **values)
+    first, second = trainings
+    assert same(first["shapes"], second["shapes"]) and not same(first["after"], second["after"])
+    assert first["shapes"]["label"].bincount().tolist() == ([1, 1, 1] if task == "finetune" else [3, 3])
+
+
+def test_the_colorizers_decoder_transfers(score, workspace, make_run, make_dataset, trainings):
+    make_dataset()
+    run = make_run({"pretext": "colorize", "pretext.preset": "tiny", "dataset": "rods", "train": BRIEF})
+    score("partseg", of=run, train=BRIEF)
+    weights, start = open_model(run.id, workspace).weights, trainings[0]["before"]
+    kept = {key: value for key, value in weights.items() if not key.startswith("head.")}
+    assert any(key.startswith("decoder.") for key in kept)
+    assert same(kept, {key: start[f"segmenter.{key}"] for key in kept})
+
+
+def test_scans_keep_their_size_and_place(score, make_dataset, trainings):
+    make_dataset("scanobjectnn-bg")
+    score("finetune", "scanobjectnn-bg", train=BRIEF)
+    points = trainings[0]["shapes"]["points"]
+    assert points.mean((0, 1)).tolist() == pytest.approx([1, 2, 3], abs=0.1) and points[..., 0].max() > 2.7
+
+
+def test_episodes_use_only_classes_with_enough_shapes(score, make_dataset, trainings):
+    make_dataset(counts={"train": (5, 2, 5), "test": (4, 4, 4)})
+    score("fewshot", train=BRIEF, **EPISODES)
+    assert all(fold["shapes"]["points"][..., 1].abs().max() < 0.2 for fold in trainings)
+    with pytest.raises(NotApplicable, match="lacks 3 classes"):
+        score("fewshot", train=BRIEF, **EPISODES | {"ways": 3})
+
+
+def test_published_folds_are_used_where_packed(score, make_dataset):
+    make_dataset("modelnet40-fewshot", {"2w3s-0-train": (3, 3), "2w3s-0-test": (20, 20)})
+    result = score("fewshot", "modelnet40", ways=2, shots=3, folds=1, train=BRIEF)
+    assert result["published_folds"] and result["test_shapes"] == 40
+    assert result["folder"].record().name.startswith("modelnet40/fewshot-2w3s")
+
+
+def test_a_restart_keeps_the_finished_training(score, make_dataset, trainings, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    make_dataset()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(figures, "save_figure", full_disk)
+        score("finetune", train=BRIEF)
+    result = score("finetune", train=BRIEF)
+    assert len(trainings) == 1 and result["seconds"] > result["folder"].log.latest()["seconds"]
+
+
+def test_a_restart_repeats_only_unfinished_folds(score, make_dataset, trainings):
+    make_dataset()
+    whole = score("fewshot", train=BRIEF, **EPISODES)
+    whole["folder"].file("result").unlink()
+    (whole["folder"].path / "folds/2/result.json").write_text('{"format": 1, "met')
+    assert score("fewshot", train=BRIEF, **EPISODES)["fold_accuracies"] == whole["fold_accuracies"]
+    assert len(trainings) == 4 and same(trainings[2]["after"], trainings[3]["after"])
+
+
+@pytest.mark.parametrize("encoder", list(ENCODERS))
+def test_every_encoder_takes_every_head(score, make_run, make_dataset, encoder):
+    make_dataset(counts={"train": (2, 2), "test": (1, 1)}, points=128)
+    run = make_run({"encoder": encoder, "points": 128})
+    for task in ("finetune", "partseg"):
+        result = score(task, of=run, train=BRIEF)
+        assert result["folder"].log.latest()["skipped_steps"] == 0
+        assert all(0 <= value <= 1 for value in result["metrics"].values())
+
+
+def test_two_ranks_count_each_test_shape_once(cli, workspace, run, make_dataset):
+    make_dataset()
+    words = ["evaluate", run.id, "task=finetune", "dataset=rods"]
+    words += ["train.steps=4", "train.batch_size=8", "train.micro_batch_size=4"]
+    alone = cli(*words)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node=2",
+        "-m",
+        "ssl3d",
+    ]
+    line = [*torchrun, *words, "--rerun", "--json", "--workspace", str(workspace.root)]
+    together = json.loads(subprocess.check_output(line, timeout=300))
+    assert together["environment"]["ranks"] == 2 and np.sum(together["confusion"]) == 15
+    assert (together["id"], together["metrics"]) == (alone["id"], alone["metrics"])
