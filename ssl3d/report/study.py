@@ -88,6 +88,7 @@ class Gap(NamedTuple):
 
 @dataclass
 class Study:
+    expected_runs: int
     arms: list[Arm] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
@@ -113,7 +114,7 @@ def read_study(workspace: Workspace, ablation: str | None) -> Study:
         )
         if not listing.runs:
             raise BadInput(f"There are no runs in {workspace.root}. Start with: ssl3d grid --ablation quick")
-    study, arms = Study(), dict[str, Arm]()
+    study, arms = Study(len(listing.runs)), dict[str, Arm]()
     done: dict[tuple[str, str], Evaluation] = {}
     lacking: dict[str, dict[Arm, list[str]]] = defaultdict(lambda: defaultdict(list))
     for listed in listing.runs:

@@ -33,7 +33,7 @@ def write_report(workspace: Workspace, ablation: str | None = None, out: Path | 
         with atomically(folder / name) as scratch:
             scratch.write_bytes(content)
     for problem in study.problems:
-        log.warning("Left out: %s", problem)
+        log.warning("%s", problem)
     return folder / "report.html"
 
 

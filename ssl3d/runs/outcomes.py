@@ -49,9 +49,10 @@ def read_outcome(folder: Folder, problems: list[str]) -> Outcome | None:
     record = None
     with noting(problems):
         record = _record(folder)
-        if result := folder.result():
+        result = folder.result()
+        if result and isinstance(result["metrics"], dict):
             return Outcome(folder, record, "done", result)
-        if (state := folder.state()) == "done":  # a moment ago
+        if (state := folder.state()) == "done" and not result:  # a moment ago
             return read_outcome(folder, problems)
         if state != "running" and folder.file("result").exists():
             raise Damaged(f"{folder.file('result')} is damaged. Repeat the command that made it.")

@@ -4,6 +4,8 @@ import logging
 import os
 import threading
 import time
+import warnings
+from pathlib import Path
 from socketserver import ThreadingMixIn
 from typing import NoReturn
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -15,6 +17,11 @@ from ssl3d.tracking.syncing import sync
 
 log = logging.getLogger(__name__)
 LOOPBACK, USUAL_PORT = "127.0.0.1", 5000
+# On a first visit the UI would open its tools for chatbots, and an assistant that is not served here.
+_DEFAULTS = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
+</script>"""
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -40,8 +47,11 @@ def serve(workspace: Workspace, port: int | None = None) -> int | None:
         pass
     # How `mlflow server` configures its workers. The import reads it, and starts checking the Host header.
     os.environ.update(_MLFLOW_SERVER_FILE_STORE=store.uri, _MLFLOW_SERVER_ARTIFACT_ROOT=str(store.artifacts))
+    warnings.filterwarnings("ignore", module="mlflow")
     from mlflow.server import app
 
+    page = (Path(app.static_folder or "") / "index.html").read_text().replace("<head>", f"<head>{_DEFAULTS}")
+    app.view_functions["serve"] = lambda: page
     server.set_app(app)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return server.server_port

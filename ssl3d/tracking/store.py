@@ -136,6 +136,7 @@ def choose_store(workspace: Workspace) -> Store:
     if not workspace.root.is_dir():
         raise BadInput(f"There is no workspace at {workspace.root}. Give yours with --workspace.")
     own, uri = OwnStore(workspace), os.environ.get("MLFLOW_TRACKING_URI")
+    # MLflow's server sets the variable to the store that it serves.
     return Store(workspace, uri) if uri and uri != own.uri else own
 
 
