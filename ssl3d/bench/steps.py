@@ -1,0 +1,94 @@
+"""The real training path, from shards to the optimiser's step, read from the run's own metric log."""
+
+import gc
+from collections.abc import Sequence
+from statistics import fmean, harmonic_mean
+
+import torch
+
+from ssl3d.bench.cases import Case
+from ssl3d.bench.timing import Row, seconds
+from ssl3d.core.errors import BadInput
+from ssl3d.core.workspace import Workspace
+from ssl3d.evaluation import evaluate
+from ssl3d.runs import Entry, Folder
+from ssl3d.training import RunSettings, join, pretrain
+
+_EAGER_STEPS = 30
+
+
+def describe_case(workspace: Workspace, case: Case) -> Row:
+    """What a case is. It raises `BadInput` if the case cannot be timed."""
+    run, timed = case.records(workspace)
+    train = case.train(workspace)
+    if (train.log_every or 1) >= train.budget:
+        raise BadInput("The first logged steps only warm up. Lower train.log_every, or raise train.steps.")
+    row = {"encoder": run.settings["encoder"]["name"]}
+    if not case.task:
+        row |= {"pretext": run.settings["pretext"]["name"], "mask": run.settings["pretext"].get("mask")}
+    return row | {"points": timed.settings["points"], "batch": train.batch_size, "steps": train.budget}
+
+
+def compile_step(workspace: Workspace, case: Case) -> None:
+    """Fill the compiler's cache, with a run of its own."""
+    _train(workspace, case.with_train(steps=1, graph=False))
+
+
+def time_step(workspace: Workspace, case: Case) -> Row:
+    """The case as given, and then on the eager path, unless that is what was given."""
+    train, on_gpu = case.train(workspace), torch.cuda.is_available()
+    figures = summarise(_train(workspace, case))
+    rate = eager_rate = figures.pop("clouds_per_second")
+    if train.compile or (train.graph and on_gpu):
+        gc.collect()
+        torch.cuda.empty_cache()
+        steps = min(train.budget, _EAGER_STEPS)
+        eager = case.with_train(graph=False, compile=False, steps=steps, log_every=max(1, steps // 10))
+        eager_rate = summarise(_train(workspace, eager))["clouds_per_second"]
+    return {"clouds_per_second": rate, "eager": eager_rate, "speed_up": rate / eager_rate, **figures}
+
+
+def time_exchange(workspace: Workspace, case: Case) -> Row:
+    """On every rank: a step, and beside it one all-reduce of as many numbers as the gradient has."""
+    figures = summarise(_train(workspace, case))
+    world, run = join(workspace), RunSettings.read(case.run)
+    objective = run.pretext.build(run.encoder.build(), run.cloud_points)
+    size = sum(weights.numel() for weights in objective.parameters() if weights.requires_grad)
+    gradient = torch.zeros(size, device=world.device)
+    # The ranks must repeat it equally often, so they cannot each go by their own clock.
+    exchange = seconds(lambda: world.reduce(gradient), repeats=10)
+    step = run.train.batch_size / figures["clouds_per_second"]
+    return {
+        "gradient_mib": gradient.nbytes / 2**20,
+        "step_ms": 1000 * step,
+        "exchange_ms": 1000 * exchange,
+        "share": exchange / step,
+        **figures,
+    }
+
+
+def summarise(entries: Sequence[Entry]) -> Row:
+    """The rate after the first fifth of a run. It counts only if the loss fell and no step was skipped."""
+    metrics = [entry.metrics for entry in entries]
+    losses = [logged["loss"] for logged in metrics if "loss" in logged]  # the log leaves out NaN
+    third = max(1, len(losses) // 3)
+    first, last = (fmean(part) if part else None for part in (losses[:third], losses[-third:]))
+    fell = first is not None and last is not None and last < first
+    return {
+        "clouds_per_second": harmonic_mean(
+            [x["clouds_per_second"] for x in metrics[len(metrics) // 5 or 1 :]]
+        ),
+        "memory_gib": metrics[-1]["memory_gib"],
+        "first_loss": first,
+        "last_loss": last,
+        "counts": fell and not metrics[-1]["skipped_steps"],
+    }
+
+
+def _train(workspace: Workspace, case: Case) -> list[Entry]:
+    run, timed = case.records(workspace)
+    # The fast and the eager path are the same run, which would otherwise be done only once.
+    pretrain(workspace, run, rerun=True)
+    if case.task:
+        evaluate(workspace, timed)
+    return Folder.of(workspace, timed).log.read()

@@ -1,0 +1,50 @@
+"""Clouds a second through the encoders, the loader and the generators."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
+
+import torch
+
+from ssl3d.bench.timing import Row, best_device, seconds
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import GENERATORS, Share, open_source
+from ssl3d.encoders.features import pooled_features
+from ssl3d.training import RunSettings
+
+_BATCH = 128
+_LOADER_STEPS = 200
+"""Far more than the loader reads ahead."""
+
+
+def time_inference(runs: Sequence[RunSettings]) -> list[Row]:
+    """As the probe and `embed` do it: in fp32, from the host's memory and back."""
+    device, rows = best_device(), []
+    clouds = 1024 if device.type == "cuda" else 16
+    for run in runs:
+        shapes = GENERATORS.resolve({"name": "simpleshape", "points": run.cloud_points})
+        points = shapes.batch(clouds, torch.Generator().manual_seed(0))["points"]
+        rate = clouds / seconds(partial(pooled_features, run.encoder.build().to(device), points))
+        rows.append({"encoder": run.encoder.name, "points": run.cloud_points, "clouds_per_second": rate})
+    return rows
+
+
+def time_loader(workspace: Workspace, dataset: str) -> list[Row]:
+    share = Share(seed=0, micro_batch_size=_BATCH, lanes=1, own=range(1), first_step=0)
+    with closing(open_source(workspace, dataset).batches(share, {"points"}, best_device())) as stream:
+        points = next(stream)[0]["points"].shape[1]
+        time = seconds(lambda: sum(1 for _ in islice(stream, _LOADER_STEPS)))
+    return [{"dataset": dataset, "points": points, "clouds_per_second": _LOADER_STEPS * _BATCH / time}]
+
+
+def time_generators() -> list[Row]:
+    rows = []
+    for device in sorted({"cpu", best_device().type}):
+        for name in GENERATORS:
+            shapes = GENERATORS.resolve(name)
+            rate = _BATCH / seconds(partial(shapes.batch, _BATCH, torch.Generator(device).manual_seed(0)))
+            rows.append(
+                {"generator": name, "device": device, "points": shapes.points, "clouds_per_second": rate}
+            )
+    return rows
