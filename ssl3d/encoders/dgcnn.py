@@ -84,5 +84,5 @@ class Dgcnn(Encoder):
         return Encoding(pooled, tuple(Level(points, output) for output in outputs))
 
     def _convolve(self, conv: nn.Module, x: Tensor) -> Tensor:
-        index = nearest_neighbours(x.detach(), x.detach(), self.settings.neighbours)
+        index = nearest_neighbours(x, x, self.settings.neighbours)
         return recomputed(conv, x, index, enabled=self.settings.checkpointing)

@@ -30,7 +30,7 @@ class PointMlpSettings(EncoderSettings):
 
     presets: ClassVar = {
         "tiny": {**TINY_PATCHES, "width": 4, "anchors": 32, "neighbours": 4},
-        "small": {**SMALL_PATCHES, "width": 16, "anchors": 128, "neighbours": 12},
+        "small": {**SMALL_PATCHES, "width": 16, "anchors": 64, "neighbours": 12},
     }
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Operations for eager mode on a CPU, where torch's usual kernels are slow. All take rows (R, C)."""
+"""Operations for eager mode on a CPU, where torch's usual kernels are slow."""
 
 import math
 from typing import Any

@@ -24,7 +24,7 @@ class Dense(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out_width, in_width = self.linear.weight.shape
         # A narrow input's covariance costs less than BN's passes over the wide output.
-        narrow = x.dim() > 2 and 4 * in_width <= out_width
+        narrow = 4 * in_width <= out_width and in_width**2 <= x[0].numel()
         if self.norm.training and not narrow:
             rows = self.norm(self.linear(x).view(-1, out_width))
             return self.activate(rows).view(*x.shape[:-1], out_width)

@@ -17,7 +17,8 @@ def eager_on_cpu(values: Tensor) -> bool:
 
 
 def rows_in_cache(values_each: int) -> int:
-    return max(1, _CHUNK_VALUES // values_each)
+    """How many rows of that many values fit the caches of the threads at work."""
+    return max(1, _CHUNK_VALUES * torch.get_num_threads() // values_each)
 
 
 def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int) -> Tensor:
@@ -25,9 +26,9 @@ def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int
 
     The function must treat clouds apart. `values_each` is its largest intermediate result for one.
     """
-    size = rows_in_cache(values_each)
-    if torch.is_grad_enabled() or not eager_on_cpu(inputs[0]) or len(inputs[0]) <= size:
+    if torch.is_grad_enabled() or not eager_on_cpu(inputs[0]):
         return function(*inputs)
+    size = rows_in_cache(values_each)
     return torch.cat([function(*piece) for piece in zip(*(x.split(size) for x in inputs), strict=True)])
 
 

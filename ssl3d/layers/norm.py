@@ -52,8 +52,11 @@ class BatchNorm(nn.BatchNorm1d):
 
     def _track(self, moments: Moments) -> tuple[Tensor, Tensor]:
         mean, variance, samples = moments.mean, moments.variance.clamp_min(0), moments.samples
-        self.running_mean.lerp_(mean.detach(), self.momentum)
-        self.running_var.lerp_(variance.detach() * (samples / max(samples - 1, 1)), self.momentum)
+        unbiased = variance * (samples / max(samples - 1, 1))
+        for running, latest in ((self.running_mean, mean), (self.running_var, unbiased)):
+            # Unseen by autograd, like the update in `F.batch_norm`, which may have saved these buffers.
+            target = running if torch.compiler.is_compiling() else running.data
+            target.lerp_(latest.detach(), self.momentum)
         return mean, variance
 
 

@@ -61,6 +61,15 @@ def test_many_rows_in_fp32_agree_with_fp64(widths):
         torch.testing.assert_close(ours, truth, atol=2e-3, rtol=1e-4, check_dtype=False)
 
 
+def test_one_layer_takes_inputs_of_different_shapes_in_one_step():
+    dense, rows, clouds = Dense(3, 16), torch.randn(4, 3), torch.randn(4, 10, 3)
+    gradients = []
+    for forward in (Dense.forward, plain):
+        loss = forward(dense, rows).square().sum() + forward(dense, clouds).square().sum()
+        gradients.append(torch.autograd.grad(loss, dense.linear.weight))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
 def test_statistics_of_many_equal_rows_keep_their_digits():
     rows = torch.tensor([0.3, 1.1]).repeat_interleave(100_000)[:, None].repeat(1, 8)
     expected = F.batch_norm(rows.double(), None, None, training=True)
