@@ -3,7 +3,7 @@
 from ssl3d.layers.dense import Dense, mlp
 from ssl3d.layers.edges import EdgeDense, edge_moments
 from ssl3d.layers.memory import in_chunks, recomputed
-from ssl3d.layers.norm import BatchNorm, mapped_moments
+from ssl3d.layers.norm import BatchNorm
 from ssl3d.layers.products import Linear, full_precision, linear, linear_max, max_over, widened
 from ssl3d.layers.transformer import TransformerStack, initialise, small_normal
 
@@ -19,7 +19,6 @@ __all__ = [
     "initialise",
     "linear",
     "linear_max",
-    "mapped_moments",
     "max_over",
     "mlp",
     "recomputed",
