@@ -1,7 +1,7 @@
 """`ssl3d grid`, `status`, `logs`, `cancel` and `doctor`"""
 
 import logging
-from collections.abc import Callable
+import shlex
 from typing import Annotated, Any, Literal
 
 import typer
@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 _Launcher = Annotated[Literal["auto", "local", "slurm"], typer.Option(help="auto is SLURM where it answers.")]
 _Cluster = Annotated[str, typer.Option(metavar="NAME_OR_FILE", help="What jobs ask SLURM for.")]
 _Launched = Annotated[str | None, typer.Option(metavar="NAME", help="Only this ablation's runs.")]
-_HEADLINES = ("svm_accuracy", "knn_accuracy", "accuracy", "instance_miou", "map")
 _MOST_COLUMNS = 6
 
 
@@ -79,7 +78,7 @@ def grid(
             )
         return Reply(document, ending)
     unfinished = [row for row in rows if not is_finished(row)]
-    published = _publish(workspace, spanned.name, document) if len(unfinished) < len(rows) else []
+    published = _publish(workspace, document) if any(row["state"] == "done" for row in rows) else []
     shown = [*_scores(rows), *[status_table(unfinished)] * bool(unfinished), *ending, *published]
     return Reply(document, shown, failed=bool(unfinished))
 
@@ -95,48 +94,32 @@ def _forecast(document: dict[str, Any]) -> str:
 
 
 def _scores(rows: list[dict[str, Any]]) -> list[Any]:
-    """The first few headline scores. The report has them all."""
-    names = {
-        f"{part['name']}/{metric}": None
-        for row in rows
-        for part in row["evaluations"]
-        for metric in _HEADLINES
-    }
-    columns = [name for name in names if any(name in row["metrics"] for row in rows)][:_MOST_COLUMNS]
+    """The headline scores of the first few evaluations. The report has them all."""
+    scored = [part for row in rows for part in row["evaluations"] if part["headline"]]
+    columns = list(dict.fromkeys(f"{part['name']}/{part['headline']}" for part in scored))[:_MOST_COLUMNS]
     lines = [
-        [
-            row["name"],
-            *(f"{row['metrics'][name]:.1%}" if name in row["metrics"] else None for name in columns),
-        ]
+        [row["name"], *(f"{row['metrics'][name]:.3f}" if name in row["metrics"] else "" for name in columns)]
         for row in sorted(rows, key=lambda row: (row["encoder"], row["pretext"] != "none", row["name"]))
     ]
     return [table(["run", *(name.replace("/", "\n") for name in columns)], lines)] if columns else []
 
 
-def _publish(workspace: Workspace, name: str, document: dict[str, Any]) -> list[str]:
-    """Bring MLflow and the report up to date. The work is done, so neither may fail the command."""
-    import shlex
+def _publish(workspace: Workspace, document: dict[str, Any]) -> list[str]:
+    """Bring the report and MLflow up to date. The work is done, so neither may fail the command."""
+    from ssl3d import report, tracking
 
-    def sync() -> str:
-        from ssl3d import tracking
-
+    where = f"--workspace {shlex.quote(str(workspace.root))}"
+    lines = [f"Compare the runs in MLflow: ssl3d ui {where}"]
+    try:
+        document["report"] = report.write_report(workspace, document["ablation"])
+        lines.append(f"Report: {document['report']}")
+    except Exception as error:
+        log.warning("No report was written: %s Try: ssl3d report %s", error, where)
+    try:
         tracking.sync(workspace)
-        return f"Compare the runs in MLflow: ssl3d ui --workspace {shlex.quote(str(workspace.root))}"
-
-    def report() -> str:
-        from ssl3d.report import write_report
-
-        document["report"] = write_report(workspace, name)
-        return f"Report: {document['report']}"
-
-    def tried(step: Callable[[], str]) -> str:
-        try:
-            return step()
-        except Exception as error:
-            log.warning("`ssl3d %s` failed: %s", step.__name__, error)
-            return f"Repeat `ssl3d {step.__name__}`, which failed."
-
-    return [tried(report), tried(sync)]
+    except Exception as error:
+        log.warning("MLflow is not up to date: %s Try: ssl3d sync %s", error, where)
+    return lines
 
 
 @app.command()

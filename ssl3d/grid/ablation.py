@@ -34,6 +34,11 @@ class Cell:
     def main_axes(self) -> tuple[str, ...]:
         return tuple(str(self.values.get(key)) for key in AXES)
 
+    @property
+    def network(self) -> tuple[str, str]:
+        """The encoder and the seed, which a run shares with its control."""
+        return self.main_axes[0], self.main_axes[3]
+
 
 @dataclass(frozen=True)
 class Ablation:

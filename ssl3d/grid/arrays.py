@@ -104,7 +104,7 @@ def arrays_of(
 
 
 def fitting_ranks(job: Job, asked: Cluster) -> Cluster:
-    """Refuse ranks that cannot share the run's batch. A loss over the whole batch takes only as many as it can use."""
+    """Refuse ranks that cannot share the batch. A loss over the whole batch takes those that it can use."""
     assert job.run
     run = RunSettings.read(job.run.settings)
     if run.pretext.whole_batch and run.train.lanes < asked.ranks:

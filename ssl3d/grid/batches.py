@@ -142,6 +142,11 @@ def tickets(workspace: Workspace, *, strict: bool = False) -> list[Ticket]:
     return found
 
 
+def live_tickets(workspace: Workspace) -> list[Ticket]:
+    """Of the jobs that are queued or running. It fails rather than guess."""
+    return [ticket for ticket in tickets(workspace, strict=True) if ticket.state != "ended"]
+
+
 def latest_tickets(workspace: Workspace) -> dict[str, Ticket]:
     """For each piece of work: the job that has it now, or else the last that had."""
     ordered = sorted(tickets(workspace), key=lambda ticket: ticket.state != "ended")

@@ -18,7 +18,7 @@ _TAIL = 32_768
 
 
 def cause_of_end(ticket: Ticket, recorded: str | None) -> str | None:
-    """Why the work of an ended job is unfinished, given the cause that it `recorded`. None if it was stopped."""
+    """Why an ended job's work is unfinished, given the cause that it `recorded`. None if it was stopped."""
     try:
         status = ticket.log.stat()
     except FileNotFoundError:

@@ -68,8 +68,8 @@ class Cluster(Settings):
         # SLURM may send the warning up to a minute early.
         if 60 * self.time < self.warning_seconds + 60:
             raise ValueError(
-                f"A time limit of {self.time} min leaves no time before the warning, {self.warning_seconds} s "
-                "ahead of it. Raise cluster.time (4:00:00 is four hours), or lower cluster.warning"
+                f"A time limit of {self.time} min leaves no time before the warning, "
+                f"{self.warning_seconds} s ahead of it. Raise cluster.time, or lower cluster.warning"
             )
         return self
 
@@ -95,11 +95,11 @@ class Cluster(Settings):
         return self.replace(nodes=ranks // per_node, gpus=min(self.gpus, per_node))
 
     def fitted(self, partitions: Sequence[Partition]) -> Self:
-        """With what the file leaves open chosen to suit this cluster: a partition with GPUs, within its limits."""
+        """Fill in what the file leaves open: a partition with GPUs, and a request within its limits."""
         offers = [p for p in partitions if not self.partition or p.name in self.partition.split(",")]
         if not offers:
             return self
-        best = max(offers, key=lambda p: (min(p.gpus, self.gpus), p.default, p.minutes))
+        best = max(offers, key=lambda p: (min(p.gpus, self.gpus), p.up, p.default, p.minutes))
         fits = self.memory and best.gigabytes >= self.memory * max(best.gpus, self.ranks_per_node)
         choices = {
             "partition": best.name,

@@ -7,7 +7,7 @@ from pathlib import Path
 from ssl3d.core.errors import WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid import slurm
-from ssl3d.grid.batches import Ticket, tickets
+from ssl3d.grid.batches import Ticket, live_tickets, tickets
 from ssl3d.grid.work import dataset_key
 from ssl3d.runs import Folder, find_folder
 from ssl3d.runs.ablations import read_listing
@@ -34,7 +34,7 @@ def cancel(workspace: Workspace, runs: Sequence[str], ablation: str | None) -> i
             keys |= {run.id, dataset_key(run.axes["dataset"]), *(e.id for e in run.evaluations)}
 
     def live() -> list[Ticket]:
-        found = [ticket for ticket in tickets(workspace, strict=True) if ticket.state != "ended"]
+        found = live_tickets(workspace)
         return [ticket for ticket in found if not (runs or ablation) or keys.intersection(ticket.keys)]
 
     # Newest first, so that the end of one job starts none that waits for it.

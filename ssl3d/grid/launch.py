@@ -11,7 +11,7 @@ from filelock import FileLock
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.grid import listing, local, slurm, submission
 from ssl3d.grid.arrays import Array, arrays_of, fitting_ranks
-from ssl3d.grid.batches import Batch, Ticket, jobs_folder, latest_tickets, tickets
+from ssl3d.grid.batches import Batch, Ticket, jobs_folder, latest_tickets, live_tickets, tickets
 from ssl3d.grid.cluster import Cluster
 from ssl3d.grid.estimate import estimate
 from ssl3d.grid.jobs import jobs_left
@@ -39,8 +39,8 @@ class Launch:
         self.workspace = self.plan.workspace
         self.has_slurm = self.asked != "local" and slurm.answers()
         self.launcher = ("slurm" if self.has_slurm else "local") if self.asked == "auto" else self.asked
-        self.started: set[str] = set()
-        """The work that this call has handed out. It is not tried twice."""
+        self.handed_out: set[str] = set()
+        """The work that this call has seen in the queue. If that fails or is cancelled, it stays so."""
 
     def forecast(self, *, scripts: bool) -> dict[str, Any]:
         """What `go` would do."""
@@ -59,7 +59,7 @@ class Launch:
             return {"jobs": self._run_here(rerun), "left": 0}
         if not self.has_slurm:
             raise BadInput("SLURM does not answer here. Launch from a login node, or use --launcher local.")
-        started, left = self._submit(rerun)
+        started, left = self._submit(first=True, rerun=rerun)
         if wait:
             log.info("Waiting. Ctrl-C ends the wait and leaves the jobs; `ssl3d cancel` stops them.")
             started, left = started + self._wait(left), 0
@@ -80,7 +80,7 @@ class Launch:
     def _jobs(self, known: Sequence[Ticket]) -> list[Job]:
         # A local launch does not leave work to another: it waits for it, and carries on if that one stops.
         trusted = [t for t in known if t.state != "ended" and (t.entry or self.launcher == "slurm")]
-        return jobs_left(self.plan, self.started.union(*(ticket.keys for ticket in trusted)))
+        return jobs_left(self.plan, self.handed_out.union(*(ticket.keys for ticket in trusted)))
 
     def _local_jobs(self, jobs: Sequence[Job]) -> list[Job]:
         for job in jobs:
@@ -125,42 +125,42 @@ class Launch:
         hours = estimate(self.plan, jobs).gpu_hours
         if hours > _MODEST_WITHOUT and hours > _MODEST_WITH_GPUS * len(local.visible_gpus()):
             raise BadInput(
-                f"There is no SLURM here, and these {len(jobs)} runs take an estimated {hours:,.1f} GPU hours; "
+                f"There is no SLURM here, and these {len(jobs)} runs take about {hours:,.1f} GPU hours; "
                 "a CPU takes hundreds of times as long. Launch on a cluster, choose a part with --only, "
                 "or insist with --launcher local."
             )
 
-    def _submit(self, rerun: bool = False) -> tuple[int, int]:
+    def _submit(self, *, first: bool, rerun: bool = False) -> tuple[int, int]:
+        """The numbers of jobs that went, and that found no room in the queue."""
         submission.check_path(self.workspace)
         with self._lock():
             live = submission.settled_queue(self.workspace)
             if rerun:
                 self._set_aside()
             jobs = self._jobs(live)
-            arrays = self._arrays(jobs)
-            if self.cluster.max_jobs:
-                arrays = self._arrays(jobs[: max(0, self.cluster.max_jobs - len(live))])
-            if not self.started:
+            room = max(0, self.cluster.max_jobs - len(live)) if self.cluster.max_jobs else len(jobs)
+            arrays = self._arrays(jobs[:room])
+            if first:
                 listing.store(self.plan)
             submitted = submission.submit(self.workspace, arrays, live)
-        self.started.update(key for job in submitted for key in job.keys)
+        self.handed_out.update(*(job.keys for job in submitted), *(ticket.keys for ticket in live))
         return len(submitted), len(jobs) - len(submitted)
 
     def _wait(self, left: int) -> int:
-        """Until no job of the plan is queued. What a full queue has `left` goes in as room comes, and is counted."""
+        """Until none of the plan's jobs is queued. Submits those `left` as room comes, and counts them."""
         keys = {record.id for run in self.plan.runs.values() for record in run.records}
         began, started = time.monotonic(), 0
         with watching(self.rows) as watch:
             while True:
                 try:
-                    live = [t for t in tickets(self.workspace, strict=True) if t.state != "ended"]
+                    live = live_tickets(self.workspace)
                 except WorkFailed as error:
                     log.warning("%s. Still waiting.", error)
                 else:
                     if not (left or any(keys.intersection(ticket.keys) for ticket in live)):
                         return started
                     if left:
-                        more, left = self._submit()
+                        more, left = self._submit(first=False)
                         started += more
                     watch()
                 time.sleep(min(30, 1 + (time.monotonic() - began) / 20))  # the controller is everybody's

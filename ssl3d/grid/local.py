@@ -28,7 +28,7 @@ _NO_TIME_LIMIT = 10**8
 
 
 def whole_runs(jobs: Sequence[Job]) -> list[Job]:
-    """A run and its evaluations as one job. It generates its datasets on first use, so none waits for another."""
+    """A run and its evaluations as one job. Datasets are generated on first use, so no job needs another."""
     runs: dict[str, Job] = {}
     for job in jobs:
         if job.run:
@@ -118,7 +118,7 @@ def _await(workers: list[submitit.Job]) -> None:
 
 
 def _work(workspace: Workspace, batch: Batch, jobs: Sequence[Job]) -> None:
-    """Take job after job, since importing torch can cost more than a small run. On a GPU, each starts clean."""
+    """Take job after job, since the imports can cost more than a small run. On a GPU, each starts clean."""
     from ssl3d.training.signals import listening
 
     start_log()

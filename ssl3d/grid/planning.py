@@ -49,10 +49,8 @@ class Plan:
         self._datasets: dict[str, DatasetInfo | NotPacked] = {}
 
         trained = [cell for cell in ablation.cells if cell.values.get("pretext") != CONTROL]
-        paired = {(cell.values.get("encoder"), cell.values["seed"]) for cell in trained}
-        alone = [
-            cell for cell in ablation.cells if (cell.values.get("encoder"), cell.values["seed"]) not in paired
-        ]
+        paired = {cell.network for cell in trained}
+        alone = [cell for cell in ablation.cells if cell.network not in paired]
         for cell in trained + alone:
             self._add_cell(cell)
         tell_controls_apart(self.runs.values())

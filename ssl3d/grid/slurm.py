@@ -75,6 +75,7 @@ class Partition(NamedTuple):
 
     name: str
     default: bool
+    up: bool
     gpus: int
     cpus: int
     gigabytes: float
@@ -87,9 +88,8 @@ def partitions() -> list[Partition]:
         name, state, resources, cpus, megabytes, limit = line.split("|")
         gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)", resources)))
         longest = minutes_in(limit) if limit[0].isdigit() else math.inf
-        if state == "up":
-            sizes = gpus, int(cpus.rstrip("+")), int(megabytes.rstrip("+")) / 1024, longest
-            found.append(Partition(name.rstrip("*"), name.endswith("*"), *sizes))
+        sizes = gpus, int(cpus.rstrip("+")), int(megabytes.rstrip("+")) / 1024, longest
+        found.append(Partition(name.rstrip("*"), name.endswith("*"), state == "up", *sizes))
     return found
 
 

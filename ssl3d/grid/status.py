@@ -56,7 +56,7 @@ def run_row(name: str, run: Outcome, evaluations: Iterable[Outcome], tickets: Ma
         if ticket and ticket.state == "ended" and run.state != "done":
             ticket = None  # how that job ended is the run's story
         part = {"id": evaluation.record.id, "name": evaluation.record.name, **_standing(evaluation, ticket)}
-        row["evaluations"].append(part)
+        row["evaluations"].append(part | {"headline": next(iter(evaluation.scores), None)})
         row["metrics"] |= {f"{part['name']}/{metric}": score for metric, score in evaluation.scores.items()}
         if part["cause"] and not row["cause"]:
             row["cause"] = f"{part['name']}: {part['cause']}"
@@ -107,7 +107,7 @@ def summary(rows: Sequence[Row]) -> str:
 
 
 def status_table(rows: Sequence[Row]) -> str:
-    """What needs attention comes last, next to the prompt. Plain text, since rich takes seconds for a large grid."""
+    """Failures come last, next to the prompt. Plain text, since rich takes seconds for a large grid."""
     headings = ["id", "run", "state", "steps", "clouds/s", "left", "probe", "evaluated", "note"]
     lines = [
         headings,

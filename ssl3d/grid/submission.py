@@ -24,7 +24,7 @@ from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid import slurm
 from ssl3d.grid.arrays import PYTHON, Array, frozen_code
-from ssl3d.grid.batches import Ticket, tickets
+from ssl3d.grid.batches import Ticket, live_tickets
 from ssl3d.grid.work import Job, run_on_slurm
 
 log = logging.getLogger(__name__)
@@ -45,16 +45,21 @@ def is_abandoned(ticket: Ticket) -> bool:
 
 def settled_queue(workspace: Workspace) -> list[Ticket]:
     """The jobs that will do their work. The caller holds the launch lock."""
-    deadline = time.monotonic() + 120
-    while True:
-        live = [ticket for ticket in tickets(workspace, strict=True) if ticket.state != "ended"]
-        abandoned = [ticket.entry.id for ticket in live if ticket.entry and is_abandoned(ticket)]
-        # Whether a completing job was cancelled or comes back shows only afterwards.
-        completing = any(ticket.entry and ticket.entry.state == "COMPLETING" for ticket in live)
-        if not (abandoned or completing) or time.monotonic() > deadline:
-            return live
-        slurm.cancel(abandoned)
+    live, deadline = live_tickets(workspace), time.monotonic() + 120
+    abandoned = {ticket.entry.id for ticket in live if ticket.entry and is_abandoned(ticket)}
+    slurm.cancel(sorted(abandoned))
+    # Whether a completing job was cancelled or comes back shows only afterwards.
+    unsettled = _completing(live)
+    while (abandoned or unsettled) and time.monotonic() < deadline:
         time.sleep(1)
+        live = live_tickets(workspace)
+        abandoned &= {ticket.entry.id for ticket in live if ticket.entry}
+        unsettled &= _completing(live)
+    return live
+
+
+def _completing(live: Sequence[Ticket]) -> set[str]:
+    return {ticket.entry.id for ticket in live if ticket.entry and ticket.entry.state == "COMPLETING"}
 
 
 def submit(workspace: Workspace, arrays: Sequence[Array], live: Sequence[Ticket]) -> list[Job]:

@@ -74,13 +74,14 @@ def _fail(folder: Folder, cause: str) -> None:
 
 
 def run_on_slurm(workspace: Workspace, job: Job) -> None:
-    """Every rank's work. It replaces submitit's handlers, which ignore preemption and save on rank 0 alone."""
+    """Every rank's work. submitit's own handlers would ignore a preemption, and save on rank 0 alone."""
+    for number in (signal.SIGCONT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     from ssl3d.data import open_dataset
     from ssl3d.training import join
     from ssl3d.training.signals import listening
 
     start_log()
-    signal.signal(signal.SIGCONT, signal.SIG_DFL)
     for number in (signal.SIGUSR2, signal.SIGTERM):  # a second signal must not cut the requeueing short
         signal.signal(number, signal.SIG_IGN)
     before, succeeded = _saved_work(workspace, job), True
@@ -114,7 +115,6 @@ def _go_on_later(workspace: Workspace, job: Job, stop: Stopped, progressed: bool
     if stop.signal != signal.SIGUSR2:
         return
     if progressed:
-        print(ENDS, flush=True)
         slurm.requeue_this_job()
         return
     cause = "Time-out before any progress. Raise `time` in the cluster file."

@@ -1,0 +1,76 @@
+"""The local launcher, with real workers."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+ONE_WORKER = "cluster.parallel=1"
+
+
+def test_a_grid_runs_once_and_a_failure_harms_no_other_run(cli, ablation, workspace):
+    pretexts = {"name": ["simsiam", "none"], "preset": "tiny"}
+    train = {"steps": 12, "batch_size": 4, "lr": ["1e30", "1e-3"]}
+    launch = *ablation(pretext=pretexts, train=train), ONE_WORKER
+    cli(*launch, status=1)
+    control, good, bad = cli("status")["runs"]
+    assert [run["state"] for run in (control, good, bad)] == ["done", "done", "failed"]
+    assert "not finite" in bad["cause"]
+    assert "not finite" in cli("logs", bad["id"][:6])["logs"][0]["text"]
+    assert all("simpleshape-64/probe-limit32/svm_accuracy" in run["metrics"] for run in (control, good))
+
+    again = cli(*launch, "--only", "train.lr=1e-3")
+    assert again["jobs"] == 0
+    assert Path(again["report"]).exists()
+    assert len(cli("status", "--ablation", "trial")["runs"]) == 3
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "kill the launcher", "cancel", "kill the worker"])
+def test_however_a_launch_ends_no_process_stays_and_no_work_is_lost(
+    cli, spawn, ablation, workspace, until, ending
+):
+    train = {"steps": 100_000, "batch_size": 4, "log_every": 1}
+    launch = ablation(seed=[0, 1], train=train, dataset="simpleshape-endless", evaluate=[])
+    launcher = spawn(*launch, ONE_WORKER, start_new_session=True)
+    until(lambda: any(log.stat().st_size for log in workspace.runs.glob("*/metrics.jsonl")))
+    assert [run["state"] for run in cli("status")["runs"]] == ["running", "queued"]
+    family = psutil.Process(launcher.pid).children(recursive=True)
+
+    if ending == "Ctrl-C":
+        os.killpg(launcher.pid, signal.SIGINT)
+    elif ending == "kill the launcher":
+        launcher.kill()
+    elif ending == "cancel":
+        assert cli("cancel")["cancelled"] == 2
+    else:
+        assert cli("cancel", cli("status")["runs"][1]["id"])["cancelled"] == 1
+        family[-1].kill()
+    assert "Traceback" not in launcher.communicate()[1]
+    assert launcher.returncode != 0
+    until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+
+    first, second = cli("status")["runs"]
+    assert second["state"] == "planned"
+    if ending == "kill the worker":
+        assert "was killed" in first["cause"]
+    else:
+        assert first["state"] == "stopped"
+        assert Path(first["path"], "checkpoints", f"{first['step']:09}.safetensors").exists()
+
+
+def test_two_launches_at_once_do_the_work_once(cli, spawn, ablation):
+    launch = ablation(train={"steps": 100, "batch_size": 4}, evaluate=[])
+    for launcher in [spawn(*launch), spawn(*launch)]:
+        (run,) = json.loads(launcher.communicate()[0])["runs"]
+        assert run["state"] == "done"
+    assert "".join(log["text"] for log in cli("logs", run["id"])["logs"]).count("Pretraining") == 1
+
+
+def test_doctor_runs_a_trial_and_leaves_nothing(cli, workspace):
+    findings = cli("doctor", "--launcher", "local")
+    assert findings["healthy"]
+    assert findings["ranks"] == 1
+    assert not any(path.is_file() for path in workspace.root.rglob("*"))

@@ -1,0 +1,105 @@
+"""Cluster files, and the job scripts that they give."""
+
+import math
+import shlex
+
+import pytest
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.workspace import Workspace
+from ssl3d.grid.cluster import Cluster
+from ssl3d.grid.slurm import Partition, minutes_in
+from ssl3d.grid.submission import check_path
+
+
+@pytest.fixture(autouse=True)
+def without_slurm(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def options_of(script):
+    words = [shlex.split(line)[1:] for line in script.splitlines() if line.startswith("#SBATCH")]
+    return {key: value for (word,) in words for key, _, value in [word.removeprefix("--").partition("=")]}
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"), [("90", 90), ("5:30", 6), ("4:00:00", 240), ("2-0", 2880), ("1-2:03", 1563)]
+)
+def test_times_are_read_as_slurm_reads_them(text, minutes):
+    assert minutes_in(text) == minutes
+
+
+def test_what_a_file_leaves_open_is_fitted_to_the_cluster():
+    cpu = Partition("cpu", True, True, 0, 64, 256, math.inf)
+    gpu = Partition("gpu", False, True, 4, 12, 64, 120)
+    fitted = Cluster().fitted([cpu, gpu])
+    assert (fitted.partition, fitted.gpus, fitted.cpus, fitted.memory, fitted.time) == (
+        "gpu",
+        1,
+        3,
+        None,
+        120,
+    )
+    assert Cluster().fitted([cpu]).gpus == 0
+    stated = Cluster.parse({"gpus": 0, "time": "1-0"}).fitted([cpu, gpu])
+    assert (stated.partition, stated.memory, stated.time) == ("cpu", 24, 1440)
+    assert Cluster.parse({"gpus": 1}).fitted([cpu]).gpus == 1
+
+
+def test_full_is_grouped_into_arrays_by_resources(cli):
+    reply = cli("grid", "--ablation", "full", "--launcher", "slurm", "--cluster", "example", "--scripts")
+    asked = {
+        (options["job-name"].partition("-")[0], options["gres"], options["ntasks-per-node"]): options
+        for options in map(options_of, reply["scripts"])
+    }
+    # SimCLR and SwAV have one micro-batch, so they take one GPU under every encoder.
+    assert {key: options["array"] for key, options in asked.items()} == {
+        ("generate", "gpu:1", "1"): "0-3%4",
+        ("pretrain", "gpu:1", "1"): "0-165%16",
+        ("pretrain", "gpu:2", "2"): "0-16%16",
+        ("pretrain", "gpu:4", "4"): "0-16%16",
+        ("evaluate", "gpu:1", "1"): "0-9%10",
+    }
+    wanted = {
+        "account": "my-project",
+        "time": "720",
+        "mem": "196608M",
+        "signal": "USR2@180",
+        "mail-type": "FAIL",
+    }
+    assert wanted.items() <= asked["pretrain", "gpu:4", "4"].items()
+
+
+def test_large_takes_several_nodes_unless_told_otherwise(cli):
+    def nodes(*words):
+        reply = cli("grid", "--ablation", "large", "--launcher", "slurm", "--scripts", *words)
+        return [options_of(script)["nodes"] for script in reply["scripts"]]
+
+    assert nodes() == ["1", "2", "1"]
+    assert nodes("cluster.nodes=4") == ["1", "4", "1"]
+
+
+def test_users_text_stays_text(cli, ablation, workspace):
+    text = "a b'; $(touch x) #"
+    script = cli(*ablation("slurm"), "--scripts", f"cluster.account={text}")["scripts"][0]
+    assert options_of(script)["account"] == text
+    assert options_of(script)["output"].startswith(str(workspace.root))
+    for name in ("100%", "a:b", "a\nb"):
+        with pytest.raises(BadInput, match="Rename"):
+            check_path(Workspace(workspace.root / name))
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("cluster.account=a\nrm x", "cluster.account"),
+        ("cluster.partiton=gpu", "Did you mean 'cluster.partition'"),
+        ("cluster.time=4h", "H:MM:SS"),
+        ("cluster.time=1", "no time before the warning"),
+        ("cluster.encoders.pointmpl.gpus=2", "Did you mean 'pointmlp'"),
+        ("cluster.encoders.dgcnn.gpu=2", "cluster.encoders.dgcnn.gpus"),
+        ("cluster.gpus=2", "Set train.micro_batch_size=2"),
+    ],
+)
+def test_a_bad_cluster_file_is_refused(cli, ablation, word, message):
+    assert message in cli(*ablation("slurm"), "--dry-run", word, status=2)
