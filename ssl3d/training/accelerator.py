@@ -70,6 +70,7 @@ def _deepspeed_plugin(stage: int) -> DeepSpeedPlugin:
         "gradient_clipping": 0.0,
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a step
     }
     return _Plugin(hf_ds_config=config, zero3_init_flag=False)
 

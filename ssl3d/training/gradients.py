@@ -46,39 +46,54 @@ class Gradients:
         return Outcome(scalars, gradient)
 
     def speed_up(self, batch: Batch, *, compile: bool, graph: bool) -> None:
-        """Switch to the fast path, and check on `batch` that it gives the eager path's gradient."""
+        """Switch to the fast path, and check on `batch` that each part of it keeps the gradient."""
         statistics = [buffers.clone() for buffers in self.model.statistics]
-        expected = self(batch, seed=0)
-        allowed = max(0.05, 3 * _distance(self._disturbed(batch), expected))
+        eager = self(batch, seed=0)
+        rounding = _distance(self._disturbed(batch, redraw=False), eager)
         if compile:
+            # The compiler may draw the dropout masks in another order.
+            redrawing = _distance(self._disturbed(batch, redraw=True), eager)
             torch.compiler.reset()
-            # Torch's own random operators keep the compiled step comparable with the eager one.
             options: dict[str, Any] = {"fallback_random": True}
             forward = torch.compile(self.objective.forward, fullgraph=True, dynamic=False, options=options)
             self.compute = lambda batch: self._differentiate(forward, batch)
+            _check("compiled", self(batch, seed=0), eager, max(2 * redrawing, 3 * rounding))
         if graph:
+            launched = self(batch, seed=0)
             self.compute = _record(self.compute, batch)
-        error = _distance(self(batch, seed=0), expected)
-        # Where the eager step is not finite, the data is at fault, and the loop will count that.
-        if expected.gradient.isfinite().all() and not error <= allowed:
-            raise WorkFailed(
-                f"The fast step's gradient is {error:.0%} away from the eager step's. "
-                "Run with train.graph=false train.compile=false, and please report this."
-            )
+            _check("graphed", self(batch, seed=0), launched, 3 * rounding)
         for buffers, before in zip(self.model.statistics, statistics, strict=True):
             buffers.copy_(before)
 
-    def _disturbed(self, batch: Batch) -> Outcome:
-        """The eager step with weights that are off by a rounding error: how much may a right answer differ?
+    def _disturbed(self, batch: Batch, *, redraw: bool) -> Outcome:
+        """The eager step on the same views, with weights that are off by a rounding error.
 
-        An untrained Siamese network magnifies rounding so much that no fixed tolerance would do.
+        It shows how much a right answer may differ. An untrained Siamese network magnifies rounding so
+        much that no fixed tolerance would do.
         """
+
+        def forward(views: Any) -> Scalars:
+            if redraw:
+                self.generator.manual_seed(1)
+            return self.objective(views)
+
         weights = self.model.weights.data
         exact = weights.clone()
         weights.mul_(1 + torch.randn_like(weights) * (2**-8 if self.bf16 else 2**-20))
-        outcome = self(batch, seed=0)
+        self.generator.manual_seed(0)
+        outcome = self._differentiate(forward, batch)
         weights.copy_(exact)
         return outcome
+
+
+def _check(kind: str, outcome: Outcome, expected: Outcome, allowed: float) -> None:
+    error = _distance(outcome, expected)
+    # Where the eager step is not finite, the data is at fault, and the loop will count that.
+    if expected.gradient.isfinite().all() and not error <= max(0.05, allowed):
+        raise WorkFailed(
+            f"The {kind} step's gradient is {error:.0%} away from the eager step's. "
+            "Run with train.graph=false and without train.compile, and please report this."
+        )
 
 
 def _distance(outcome: Outcome, expected: Outcome) -> float:

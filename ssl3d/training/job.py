@@ -1,6 +1,5 @@
 """The life of a run or evaluation: claim its folder, do the work once, and record how it ended."""
 
-import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ from ssl3d.runs import Folder, Record
 from ssl3d.runs.environment import software
 from ssl3d.training.ranks import World, join
 from ssl3d.training.signals import listening
+from ssl3d.training.tuning import tune_process
 
 Result = dict[str, Any]
 
@@ -29,8 +29,7 @@ def perform(
     """
     world = join(workspace)
     folder = Folder.of(workspace, record)
-    if world.device.type == "cuda":  # so that a grid compiles each network once
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(workspace.cache / "compiled"))
+    tune_process(world.device, workspace)
 
     with listening(patient=False), ExitStack() as held:
 

@@ -95,7 +95,7 @@ def assert_follows_reference(states, pretext):
     assert (norms > SETTINGS.clip).all()
     for name, gradient in gradients.items():  # Adam's first moment starts as a tenth of the clipped gradient
         torch.testing.assert_close(10 * states[0][f"moment1/{name}"], gradient, rtol=1e-3, atol=1e-6)
-    # Adam turns a gradient that is pure rounding, as before a BatchNorm, into full steps. So compare the rest.
+    # Adam makes full steps of a gradient that is pure rounding, as before a BatchNorm. Compare the rest.
     real = {name: gradient.abs() > 1e-5 for name, gradient in gradients.items()}
     if pretext == "byol":
         for name in list(real):

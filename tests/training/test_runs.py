@@ -249,10 +249,10 @@ def test_a_job_that_was_given_gpus_and_sees_none_fails(cli, monkeypatch):
     assert "sees none" in cli("pretrain", *BYOL, status=1)
 
 
-@pytest.mark.parametrize("fault", [None, "nan", "halved"])
+@pytest.mark.parametrize("fault", [None, "nan", "reversed"])
 def test_the_fast_step_is_checked_against_the_eager_one(monkeypatch, fault):
     def compile(forward, **_):
-        factor = {None: 1, "nan": torch.nan, "halved": 0.5}[fault]
+        factor = {None: 1, "nan": torch.nan, "reversed": -1}[fault]
         return lambda views: {"loss": factor * forward(views)["loss"]}
 
     monkeypatch.setattr(torch, "compile", compile)
