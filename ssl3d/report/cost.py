@@ -3,7 +3,8 @@
 from statistics import median
 from typing import NamedTuple
 
-from ssl3d.report.study import Arm, Study, grouped
+from ssl3d.report.arms import Arm, grouped
+from ssl3d.report.study import Study
 from ssl3d.runs.outcomes import Outcome
 
 

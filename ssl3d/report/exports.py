@@ -64,7 +64,7 @@ def _not_a_formula(text: str) -> str:
 
 
 def as_latex(tables: Iterable[Table]) -> str:
-    return "% Needs \\usepackage{booktabs}\n" + "".join(map(_latex_table, tables))
+    return "% Needs \\usepackage{adjustbox,booktabs}\n" + "".join(map(_latex_table, tables))
 
 
 def _latex_table(table: Table) -> str:
@@ -74,6 +74,7 @@ def _latex_table(table: Table) -> str:
     lines = [
         r"\begin{table}\centering\small",
         rf"\caption{{{_tex(table.evaluation.title)}: {_tex(table.metric)}. {_TEX_KEY}}}",
+        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.9\textheight}",
         rf"\begin{{tabular}}{{ll{'c' * (1 + len(table.columns))}}}",
         r"\toprule",
         line("Data", "Encoder", "untrained", *map(_tex, table.columns)),
@@ -86,7 +87,11 @@ def _latex_table(table: Table) -> str:
             )
             cells = (_latex_cell(table, row.cells.get(column)) for column in table.columns)
             lines.append(line(_tex(dataset), _tex(row.label), " / ".join(controls) or "--", *cells))
-    return "\n" + "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"]) + "\n"
+    return (
+        "\n"
+        + "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"])
+        + "\n"
+    )
 
 
 def _latex_cell(table: Table, cell: Cell | None) -> str:

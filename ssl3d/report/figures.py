@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ssl3d.report.arms import Arm, grouped
 from ssl3d.report.charts import Line, Sheet
 from ssl3d.report.noise import Sample
-from ssl3d.report.study import Arm, Study, grouped
+from ssl3d.report.study import Study
 from ssl3d.report.tables import Table
 from ssl3d.runs.outcomes import Outcome, noting
 

@@ -1,57 +1,15 @@
-"""The runs of a report, grouped into arms: runs that differ in their seed and in nothing else."""
+"""What a report is about: the arms, their evaluations, and the work that is still lacking."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ssl3d.core.errors import BadInput
-from ssl3d.core.notation import flatten
-from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
+from ssl3d.report.arms import Arm, Label, form_arms, grouped
 from ssl3d.runs import Folder, all_runs
 from ssl3d.runs.ablations import ListedRun, Listing, read_listing
 from ssl3d.runs.outcomes import Outcome, read_evaluations, read_outcome
-
-T, K = TypeVar("T"), TypeVar("K", bound=Hashable)
-
-
-class Label(NamedTuple):
-    name: str
-    settings: str = ""
-    """Those that tell it from its namesakes."""
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.settings})" if self.settings else self.name
-
-    def plus(self, settings: str) -> "Label":
-        return Label(self.name, ", ".join(filter(None, [self.settings, settings])))
-
-
-@dataclass(eq=False)
-class Arm:
-    settings: dict[str, Any]
-    """All that is hashed but the seed, under dotted keys."""
-    encoder: Label
-    pretext: Label
-    dataset: str
-    variant: str = ""
-    """What tells it from an arm with the same three."""
-    runs: dict[int, Outcome] = field(default_factory=dict)
-    control: "Arm | None" = None
-
-    @property
-    def is_control(self) -> bool:
-        return self.pretext.name == "none"
-
-    @property
-    def method(self) -> Label:
-        return Label("untrained" if self.is_control else self.pretext.name, self.pretext.settings).plus(
-            self.variant
-        )
-
-    def __str__(self) -> str:
-        return f"{self.encoder}, {self.method}" + ("" if self.is_control else f" on {self.dataset}")
 
 
 @dataclass(eq=False)
@@ -105,112 +63,78 @@ class Study:
         ]
 
 
+class _Member(NamedTuple):
+    listed: ListedRun
+    run: Outcome
+    evaluations: dict[str, Outcome]
+
+    def unfinished(self) -> dict[str, str]:
+        """The state of each evaluation that has no result."""
+        states = {x.name: "planned" for x in self.listed.evaluations}
+        states |= {name: outcome.state for name, outcome in self.evaluations.items()}
+        return {name: state for name, state in states.items() if state != "done"}
+
+    def gaps(self) -> list[Gap]:
+        name = self.listed.name or self.run.record.name
+        if self.run.state != "done":
+            return [Gap(name, self.run.state, self.run.cause or "")]
+        states = self.unfinished()
+        by_state = grouped(states, states.__getitem__)
+        failed = [
+            Gap(f"{name}: {x}", "failed", self.evaluations[x].cause or "") for x in by_state.pop("failed", [])
+        ]
+        return failed + [Gap(f"{name}: {', '.join(names)}", state) for state, names in by_state.items()]
+
+
 def read_study(workspace: Workspace, ablation: str | None) -> Study:
-    if ablation:
-        listing = read_listing(workspace, ablation)
-    else:
-        listing = Listing(
-            name="", runs=[ListedRun(id=x.path.name, name="", axes={}) for x in all_runs(workspace)]
-        )
-        if not listing.runs:
-            raise BadInput(f"There are no runs in {workspace.root}. Start with: ssl3d grid --ablation quick")
-    study, arms = Study(len(listing.runs)), dict[str, Arm]()
-    done: dict[tuple[str, str], Evaluation] = {}
-    lacking: dict[str, dict[Arm, list[str]]] = defaultdict(lambda: defaultdict(list))
+    listing = read_listing(workspace, ablation) if ablation else _all_runs(workspace)
+    study, members = Study(len(listing.runs)), []
     for listed in listing.runs:
         folder = Folder(workspace.runs / listed.id)
         if not folder.file("record").exists():
             study.gaps.append(Gap(listed.name, "planned"))
         elif run := read_outcome(folder, study.problems):
-            arm, seed = _join_arm(arms, run), run.record.settings["seed"]
             evaluations = read_evaluations(folder, {x.id for x in listed.evaluations}, study.problems)
-            unfinished = {x.name: "planned" for x in listed.evaluations if x.name not in evaluations}
-            for name, outcome in evaluations.items():
-                if outcome.result:
-                    packing = str(outcome.result.get("fingerprint", ""))
-                    if (name, packing) not in done:
-                        done[name, packing] = Evaluation(name, packing=packing)
-                    done[name, packing].done[arm][seed] = outcome
-                else:
-                    unfinished[name] = outcome.state
-            for name, state in unfinished.items():
-                lacking[name][arm].append("failed" if run.state == "failed" else state)
-            study.gaps += _gaps(listed.name or run.record.name, run, evaluations, unfinished)
-
-    study.arms = list(arms.values())
-    _pair_and_label(study.arms)
-    asked = {x.name for listed in listing.runs for x in listed.evaluations}
-    for name, packings in sorted(grouped(done.values(), lambda evaluation: evaluation.name).items()):
-        for evaluation in packings:
-            evaluation.lacking = lacking[name]
-            evaluation.packing = evaluation.packing if len(packings) > 1 else ""
-            # A shared control also carries the evaluations of other ablations.
-            if not ablation or name in asked or not all(arm.is_control for arm in evaluation.done):
-                study.evaluations.append(evaluation)
-    study.evaluations.sort(key=lambda evaluation: "/probe" not in evaluation.name)
+            members.append(_Member(listed, run, evaluations))
+            study.gaps += members[-1].gaps()
     study.gaps.sort(key=lambda gap: gap.state != "failed")
     study.gaps += [Gap(x.name, "waiting", x.reason) for x in listing.waiting]
     study.gaps += [Gap(x.name, "not applicable", x.reason) for x in listing.not_applicable]
+    study.arms = form_arms([member.run for member in members])
+    study.evaluations = _collect(members, study.arms)
+    if ablation:  # a shared control also carries the evaluations of other ablations
+        asked = {x.name for listed in listing.runs for x in listed.evaluations}
+        study.evaluations = [
+            x for x in study.evaluations if x.name in asked or not all(arm.is_control for arm in x.done)
+        ]
     return study
 
 
-def _join_arm(arms: dict[str, Arm], run: Outcome) -> Arm:
-    record = run.record
-    settings = {
-        key: value for key, value in flatten(record.identity or record.settings).items() if key != "seed"
-    }
-    labels = Label(settings["encoder"]), Label(settings["pretext"])
-    arm = arms.setdefault(digest(settings), Arm(settings, *labels, record.settings["dataset"]))
-    arm.runs[record.settings["seed"]] = run
-    return arm
+def _all_runs(workspace: Workspace) -> Listing:
+    runs = [ListedRun(id=folder.path.name, name="", axes={}) for folder in all_runs(workspace)]
+    if not runs:
+        raise BadInput(f"There are no runs in {workspace.root}. Start with: ssl3d grid --ablation quick")
+    return Listing(name="", runs=runs)
 
 
-def _gaps(name: str, run: Outcome, evaluations: dict[str, Outcome], unfinished: dict[str, str]) -> list[Gap]:
-    if run.state != "done":
-        return [Gap(name, run.state, run.cause or "")]
-    gaps = [
-        Gap(f"{name}: {x}", "failed", evaluations[x].cause or "")
-        for x in unfinished
-        if unfinished[x] == "failed"
+def _collect(members: list[_Member], arms: list[Arm]) -> list[Evaluation]:
+    """The evaluations that some run has finished, with the probes first."""
+    places = {run.folder: (arm, seed) for arm in arms for seed, run in arm.runs.items()}
+    packings: dict[str, dict[str, Evaluation]] = defaultdict(dict)
+    lacking: dict[str, dict[Arm, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for member in members:
+        if member.run.folder not in places:  # a copy of another run's folder
+            continue
+        arm, seed = places[member.run.folder]
+        for name, outcome in member.evaluations.items():
+            if outcome.result:
+                packing = str(outcome.result.get("fingerprint", ""))
+                packings[name].setdefault(packing, Evaluation(name)).done[arm][seed] = outcome
+        for name, state in member.unfinished().items():
+            lacking[name][arm].append("failed" if member.run.state == "failed" else state)
+    names = sorted(packings, key=lambda name: ("/probe" not in name, name))
+    return [
+        replace(evaluation, lacking=lacking[name], packing=packing if len(packings[name]) > 1 else "")
+        for name in names
+        for packing, evaluation in packings[name].items()
     ]
-    pending = grouped((x for x in unfinished if unfinished[x] != "failed"), unfinished.__getitem__)
-    return gaps + [Gap(f"{name}: {', '.join(names)}", state) for state, names in pending.items()]
-
-
-def _pair_and_label(arms: list[Arm]) -> None:
-    def network(arm: Arm) -> str:
-        return digest({key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points"))})
-
-    controls = {network(arm): arm for arm in arms if arm.is_control}
-    for arm in arms:
-        arm.control = None if arm.is_control else controls.get(network(arm))
-    # The pretext decides the pooling, so that is no reason for a row of its own.
-    for arm, text in _differences(arms, lambda arm: arm.encoder, "encoder.", but="encoder.pooling"):
-        arm.encoder = arm.encoder.plus(text)
-    for arm, text in _differences(arms, lambda arm: arm.pretext, "pretext."):
-        arm.pretext = arm.pretext.plus(text)
-    for arm, text in _differences(arms, lambda arm: (arm.encoder, arm.pretext, arm.dataset), ""):
-        arm.variant = text
-
-
-def _differences(
-    arms: list[Arm], alike: Callable[[Arm], Hashable], prefix: str, but: str = ""
-) -> Iterable[tuple[Arm, str]]:
-    """Each arm, with its values of those settings under `prefix` that vary among the arms `alike`."""
-    for group in grouped(arms, alike).values():
-        keys = {key: None for arm in group for key in arm.settings if key.startswith(prefix) and key != but}
-        varying = [key for key in keys if len({str(arm.settings.get(key)) for arm in group}) > 1]
-        for arm in group:
-            yield (
-                arm,
-                ", ".join(
-                    f"{key.removeprefix(prefix)}={arm.settings.get(key, 'default')}" for key in varying
-                ),
-            )
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ssl3d.report.arms import Arm, Label, grouped
 from ssl3d.report.noise import Gain, Sample, paired_gain
-from ssl3d.report.study import Arm, Evaluation, Label, grouped
+from ssl3d.report.study import Evaluation
 from ssl3d.report.theses import Published, published
 
 _DETAILS = ("miou_", "silhouette_", "accuracy_std")

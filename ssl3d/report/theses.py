@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ssl3d.report.study import Arm
+from ssl3d.report.arms import Arm
 from ssl3d.runs.outcomes import Outcome
 
 _PATCHES = {"patches": 64, "patch_size": 32}

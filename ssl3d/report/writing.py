@@ -10,9 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.report import charts, figures
+from ssl3d.report.arms import grouped
 from ssl3d.report.cost import arm_costs, total_hours
 from ssl3d.report.exports import as_csv, as_latex
-from ssl3d.report.study import Study, grouped, read_study
+from ssl3d.report.study import Study, read_study
 from ssl3d.report.tables import Table, budget, tables_of
 
 log = logging.getLogger(__name__)

@@ -56,8 +56,8 @@ class Mirror:
         return run_id, has_changed
 
     def remove(self, run_id: str | None) -> None:
-        if self._fetch(run_id):
-            self.store.client.delete_run(run_id)
+        if run := self._fetch(run_id):
+            self.store.client.delete_run(run.info.run_id)
 
     def _send(self, run: Run, parts: list[Part], parameters: dict[str, str]) -> None:
         client, run_id, extents = self.store.client, run.info.run_id, _sent(run)

@@ -1,0 +1,105 @@
+"""Arms: the runs that differ in their seed and in nothing else, and the labels that tell arms apart."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from ssl3d.core.notation import flatten
+from ssl3d.core.settings import digest
+from ssl3d.runs.outcomes import Outcome
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+class Label(NamedTuple):
+    name: str
+    settings: str = ""
+    """Those that tell it from its namesakes."""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.settings})" if self.settings else self.name
+
+    def plus(self, settings: str) -> "Label":
+        return Label(self.name, ", ".join(filter(None, [self.settings, settings])))
+
+
+@dataclass(eq=False)
+class Arm:
+    settings: dict[str, Any]
+    """All that is hashed but the seed, under dotted keys."""
+    encoder: Label
+    pretext: Label
+    dataset: str
+    variant: str = ""
+    """What tells it from an arm with the same three."""
+    runs: dict[int, Outcome] = field(default_factory=dict)
+    control: "Arm | None" = None
+
+    @property
+    def is_control(self) -> bool:
+        return self.pretext.name == "none"
+
+    @property
+    def method(self) -> Label:
+        return Label("untrained" if self.is_control else self.pretext.name, self.pretext.settings).plus(
+            self.variant
+        )
+
+    def __str__(self) -> str:
+        return f"{self.encoder}, {self.method}" + ("" if self.is_control else f" on {self.dataset}")
+
+
+def form_arms(runs: list[Outcome]) -> list[Arm]:
+    """Each with its control, where that is among the `runs`."""
+    arms: dict[str, Arm] = {}
+    for run in runs:
+        record = run.record
+        settings = flatten(record.identity or record.settings)
+        seed = settings.pop("seed")
+        labels = Label(settings["encoder"]), Label(settings["pretext"])
+        arm = arms.setdefault(digest(settings), Arm(settings, *labels, record.settings["dataset"]))
+        arm.runs[seed] = run
+    controls = {_network(arm): arm for arm in arms.values() if arm.is_control}
+    for arm in arms.values():
+        arm.control = None if arm.is_control else controls.get(_network(arm))
+    _label(list(arms.values()))
+    return list(arms.values())
+
+
+def _network(arm: Arm) -> str:
+    return digest({key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points"))})
+
+
+def _label(arms: list[Arm]) -> None:
+    # The pretext decides the pooling, so that is no reason for a row of its own.
+    for arm, text in _differences(arms, lambda arm: arm.encoder, "encoder.", but="encoder.pooling"):
+        arm.encoder = arm.encoder.plus(text)
+    for arm, text in _differences(arms, lambda arm: arm.pretext, "pretext."):
+        arm.pretext = arm.pretext.plus(text)
+    for arm, text in _differences(arms, lambda arm: (arm.encoder, arm.pretext, arm.dataset), ""):
+        arm.variant = text
+
+
+def _differences(
+    arms: list[Arm], alike: Callable[[Arm], Hashable], prefix: str, but: str = ""
+) -> Iterable[tuple[Arm, str]]:
+    """Each arm, with its values of those settings under `prefix` that vary among the arms `alike`."""
+    for group in grouped(arms, alike).values():
+        keys = {key: None for arm in group for key in arm.settings if key.startswith(prefix) and key != but}
+        varying = [key for key in keys if len({str(arm.settings.get(key)) for arm in group}) > 1]
+        for arm in group:
+            yield (
+                arm,
+                ", ".join(
+                    f"{key.removeprefix(prefix)}={arm.settings.get(key, 'default')}" for key in varying
+                ),
+            )
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
