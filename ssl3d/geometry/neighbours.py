@@ -1,4 +1,7 @@
-"""Exact neighbour searches. Distances are float32, or float64 if an input is."""
+"""Exact neighbour searches. Distances are float32, or float64 if an input is.
+
+Points that are not finite give valid indices of no meaning.
+"""
 
 import torch
 from torch import Tensor

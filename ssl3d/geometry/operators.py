@@ -53,7 +53,7 @@ def _nearest(queries: Tensor, points: Tensor, k: int, floor: float) -> tuple[Ten
 
 def _sort(queries: Tensor, points: Tensor, floor: float, index: Tensor, distances: Tensor) -> None:
     k = index.shape[2]
-    for clouds, rows in blocks(*queries.shape[:2], points.shape[1], limit=2**22):
+    for clouds, rows in blocks(queries, points, limit=2**22):
         squares = distances.new_zeros((*index[clouds, rows].shape[:2], points.shape[1]))
         for query, point in zip(queries[clouds, rows].unbind(2), points[clouds].unbind(2), strict=True):
             squares += (query[:, :, None].to(squares.dtype) - point[:, None]).square()

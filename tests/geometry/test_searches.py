@@ -57,7 +57,7 @@ def test_bfloat16_features_are_searched_in_float32(device):
 
 
 @pytest.mark.parametrize(("count", "k"), [(5, 8), (500, 16), (500, 300), (9000, 32)])
-@pytest.mark.parametrize("radius", [0, 2, 100])
+@pytest.mark.parametrize("radius", [0, 2, 2.1, 100])
 def test_a_ball_holds_its_lowest_indices_padded_with_the_first(device, count, k, radius):
     queries, points = lattice(2, 9, 3, seed=1), lattice(2, count, 3)
     found = ball_neighbours(queries.to(device), points.to(device), radius, k)
@@ -68,9 +68,22 @@ def test_a_ball_holds_its_lowest_indices_padded_with_the_first(device, count, k,
 def test_non_finite_points_give_valid_indices(device, count, k):
     points = spoiled(2, count, 3).to(device)
     oracle.assert_distinct_and_in_range(farthest_points(points, k), count)
-    oracle.assert_distinct_and_in_range(nearest_neighbours(points[:, :50], points, k), count)
+    oracle.assert_distinct_and_in_range(nearest_neighbours(points[:, :512], points, k), count)
     inside = ball_neighbours(points[:, :50], points, 0.5, k)
     assert inside.min() >= 0 and inside.max() < count
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CLOUDS if kind != "scattered"])
+def test_many_queries_in_a_large_cloud(device, kind):
+    """On a CPU these go through buckets. The last bucket holds one point."""
+    queries, points = CLOUDS[kind](1, 512 + 2049, 3).split([512, 2049], 1)
+    expected = oracle.nearest(queries, points, 200)
+    for k in 1, 20, 200:
+        assert torch.equal(
+            nearest_neighbours(queries.to(device), points.to(device), k).cpu(), expected[..., :k]
+        )
+    found = ball_neighbours(queries.to(device), points.to(device), 2, 16)
+    assert torch.equal(found.cpu(), oracle.ball(queries, points, 2, 16))
 
 
 def test_strided_input_that_needs_gradients(device):

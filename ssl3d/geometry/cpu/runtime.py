@@ -6,8 +6,10 @@ Kernels are serial and release the GIL. numba's own parallel layers would abort 
 
 import functools
 import os
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,6 +20,9 @@ _DISTANCES_PER_THREAD = 500_000
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    # numba renews its cache only when the kernel's own file changes, not when a helper's does.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    function.__qualname__ += f"_{zlib.crc32(sources):x}"
     try:
         return numba.njit(function, nogil=True, cache=True)
     except RuntimeError:  # Neither the installation nor the user's cache folder is writable.

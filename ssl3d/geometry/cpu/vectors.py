@@ -3,9 +3,10 @@
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+intrinsic: Any = extending.intrinsic  # its type stubs make callers pass the typing context
 
 ROWS, LANES = (8, 32) if binding.get_host_cpu_features().get("avx512f") else (4, 16)
 """The queries and points of a tile, whose sums fill half of the vector registers."""

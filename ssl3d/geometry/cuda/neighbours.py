@@ -17,15 +17,14 @@ _TILE = 64
 
 def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distances: Tensor) -> None:
     """Fill `index` and `distances` (B, Q, k) from contiguous `queries` (B, Q, D) and `points` (B, N, D)."""
-    _, count, width = points.shape
     integer = torch.int64 if distances.dtype == torch.float64 else torch.int32
     floor_rank = int(torch.tensor(floor, dtype=distances.dtype, device="cpu").view(integer))
-    by_products = points.dtype == PRODUCT_DTYPE and 16 <= width <= 256
+    by_products = points.dtype == PRODUCT_DTYPE and 16 <= points.shape[2] <= 256
     if not by_products:
         # Axis by axis, neighbouring threads then read neighbouring addresses.
         queries, points = (cloud.to(distances.dtype).mT.contiguous().mT for cloud in (queries, points))
     with torch.cuda.device_of(points):
-        for clouds, rows in blocks(*queries.shape[:2], count, DISTANCES_LIMIT):
+        for clouds, rows in blocks(queries, points, DISTANCES_LIMIT):
             ranks = _measure(queries[clouds, rows], points[clouds], integer, by_products)
             _select(ranks, floor_rank, index[clouds, rows], distances[clouds, rows].view(integer))
 
