@@ -12,6 +12,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.workspace import Workspace
+from ssl3d.tracking.access import is_another_user
 from ssl3d.tracking.store import choose_store
 from ssl3d.tracking.syncing import sync
 
@@ -29,7 +30,16 @@ class _Server(ThreadingMixIn, WSGIServer):
     request_queue_size = 128
 
 
-class _QuietHandler(WSGIRequestHandler):
+class _Handler(WSGIRequestHandler):
+    def parse_request(self) -> bool:
+        if not super().parse_request():
+            return False
+        host, port = self.client_address
+        if host == LOOPBACK and not is_another_user(port, self.connection.getsockname()[1]):
+            return True
+        self.send_error(403, "This MLflow belongs to another user")
+        return False
+
     def log_message(self, *_: object) -> None:
         pass
 
@@ -59,7 +69,7 @@ def serve(workspace: Workspace, port: int | None = None) -> int | None:
 
 def _bind(port: int | None) -> _Server:
     try:
-        return _Server((LOOPBACK, USUAL_PORT if port is None else port), _QuietHandler)
+        return _Server((LOOPBACK, USUAL_PORT if port is None else port), _Handler)
     except OSError as error:
         if port is None:
             return _bind(0)

@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 import signal
 import socket
+import threading
 import time
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
@@ -12,7 +14,7 @@ import pytest
 from made_up import add_ablation, add_evaluation, add_run, log_steps
 
 from ssl3d.core.workspace import Workspace
-from ssl3d.tracking import sync
+from ssl3d.tracking import access, serving, sync
 
 NAME = "pointnet/mae/simpleshape-10k/0"
 SVM = "modelnet40/probe/svm_accuracy"
@@ -39,6 +41,28 @@ def test_ui_keeps_current_on_loopback_and_ends_on_ctrl_c(workspace, tracked, sta
     assert server.children() == []
     process.send_signal(signal.SIGINT)
     assert (*process.communicate(timeout=60), process.returncode) == ("", "", 0)
+
+
+def test_the_owner_of_a_connection_is_read_from_the_kernels_table(tmp_path, monkeypatch):
+    def row(port, state, user):
+        return f"0: 0100007F:{port:04X} 0100007F:1388 {state} 0:0 00:0 0 {user} 0 1\n"
+
+    table = tmp_path / "tcp"
+    monkeypatch.setattr(access, "_TABLES", [table])
+    assert not access.is_another_user(1, 5000)
+    # A socket that has been closed is listed as root's.
+    table.write_text(
+        "heading\n" + row(1, "01", os.geteuid()) + row(2, "01", os.geteuid() + 1) + row(3, "05", 0)
+    )
+    assert [access.is_another_user(port, 5000) for port in (1, 2, 3, 4)] == [False, True, True, True]
+
+
+def test_another_user_is_turned_away(monkeypatch):
+    monkeypatch.setattr(serving, "is_another_user", lambda *_: True)
+    with serving._bind(0) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(HTTPError, match="another user"):
+            urlopen(f"http://127.0.0.1:{server.server_port}")
 
 
 def test_a_port_in_use_is_refused(tracked, cli):
