@@ -1,4 +1,4 @@
-# A first look, in about two minutes on a laptop: no download, GPU or SLURM.
+# A first look, in a minute or two on a laptop: no download, GPU or SLURM.
 encoder: {name: [pointnet-plain, transformer], preset: small}
 pretext: {name: [mae, simclr, none], preset: small}
 dataset: simpleshape-2k

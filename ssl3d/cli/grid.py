@@ -57,12 +57,12 @@ def grid(
     spanned = Ablation.read(ablation, overrides, read_assignments(only or ()))
     resources = Cluster.read(cluster, spanned.cluster, for_cluster)
     plan = Plan(workspace, spanned)
-    launch, dry_run = Launch(plan, resources, launcher), dry_run or scripts
+    launch, dry_run = Launch(plan, resources, launcher, rerun), dry_run or scripts
 
     document: dict[str, Any] = {"ablation": spanned.name, "launcher": launch.launcher}
     for key, reasons in (("waiting", plan.waiting), ("not_applicable", plan.not_applicable)):
         document[key] = [{"name": name, "reason": reason} for name, reason in reasons.items()]
-    document |= launch.forecast(scripts=scripts) if dry_run else launch.go(wait=wait, rerun=rerun)
+    document |= launch.forecast(scripts=scripts) if dry_run else launch.go(wait=wait)
     rows = document["runs"] = launch.rows()
     ending = [*left_out_lines(document), summary(rows)]
 

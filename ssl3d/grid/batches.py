@@ -120,7 +120,7 @@ def tickets(workspace: Workspace, *, strict: bool = False) -> list[Ticket]:
     batches, entries = Batch.all(workspace), {}
     if names := [batch.job_name for batch in batches if not batch.is_local]:
         try:
-            entries = {(entry.name, entry.index): entry for entry in slurm.queue(names)}
+            entries = {(entry.name, entry.place): entry for entry in slurm.queue(names)}
         except WorkFailed as error:
             if strict:
                 raise

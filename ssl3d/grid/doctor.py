@@ -39,7 +39,7 @@ def examine(workspace: Workspace, cluster: Cluster, launcher: Launcher) -> dict[
 
     (row,) = launch.rows()
     folder = Folder(scratch.runs / row["id"])
-    findings = {"healthy": is_finished(row), "launcher": launch.launcher, **software()}
+    findings: dict[str, Any] = {"healthy": is_finished(row), "launcher": launch.launcher, **software()}
     findings["free_gigabytes"] = round(shutil.disk_usage(scratch.root).free / 1e9)
     if findings["healthy"] and (result := folder.result()):
         shutil.rmtree(scratch.root, ignore_errors=True)

@@ -9,8 +9,8 @@ from ssl3d.runs import Folder, Record
 from ssl3d.training.planning import CONTROL
 
 
-def jobs_left(plan: Plan, taken: Container[str]) -> list[Job]:
-    """Jobs for all that is neither done nor `taken`, each after those that it needs.
+def jobs_left(plan: Plan, taken: Container[str], *, afresh: bool) -> list[Job]:
+    """Jobs for all that is neither `taken` nor, unless `afresh`, done. Each comes after those that it needs.
 
     A run's evaluations share a job, with the quick ones first. That job also builds a control.
     """
@@ -25,8 +25,11 @@ def jobs_left(plan: Plan, taken: Container[str]) -> list[Job]:
                 jobs.setdefault(dataset_key(name), Job("generate", name))
         return [dataset_key(name) for name in missing]
 
+    def is_due(record: Record) -> bool:
+        return afresh or not Folder.of(plan.workspace, record).result()
+
     for id, run in plan.runs.items():
-        left = [r for r in run.records if r.id not in taken and not Folder.of(plan.workspace, r).result()]
+        left = [record for record in run.records if record.id not in taken and is_due(record)]
         if left and left[0].id == id and not run.is_control:
             records = [left.pop(0)]
             jobs[id] = Job("pretrain", run.name, run.record, records, datasets_for(records))

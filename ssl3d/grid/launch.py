@@ -34,6 +34,7 @@ class Launch:
     plan: Plan
     cluster: Cluster
     asked: Launcher
+    rerun: bool = False
 
     def __post_init__(self) -> None:
         self.workspace = self.plan.workspace
@@ -53,13 +54,13 @@ class Launch:
         document |= {"jobs": len(jobs), "arrays": len(arrays)}
         return document | ({"scripts": [array.script(self.workspace) for array in arrays]} if scripts else {})
 
-    def go(self, *, wait: bool, rerun: bool = False) -> dict[str, int]:
+    def go(self, *, wait: bool) -> dict[str, int]:
         """Returns the number of `jobs` started, and of those `left` for a later call by a full queue."""
         if self.launcher == "local":
-            return {"jobs": self._run_here(rerun), "left": 0}
+            return {"jobs": self._run_here(), "left": 0}
         if not self.has_slurm:
             raise BadInput("SLURM does not answer here. Launch from a login node, or use --launcher local.")
-        started, left = self._submit(first=True, rerun=rerun)
+        started, left = self._submit(first=True)
         if wait:
             log.info("Waiting. Ctrl-C ends the wait and leaves the jobs; `ssl3d cancel` stops them.")
             started, left = started + self._wait(left), 0
@@ -80,7 +81,9 @@ class Launch:
     def _jobs(self, known: Sequence[Ticket]) -> list[Job]:
         # A local launch does not leave work to another: it waits for it, and carries on if that one stops.
         trusted = [t for t in known if t.state != "ended" and (t.entry or self.launcher == "slurm")]
-        return jobs_left(self.plan, self.handed_out.union(*(ticket.keys for ticket in trusted)))
+        return jobs_left(
+            self.plan, self.handed_out.union(*(ticket.keys for ticket in trusted)), afresh=self.rerun
+        )
 
     def _local_jobs(self, jobs: Sequence[Job]) -> list[Job]:
         for job in jobs:
@@ -98,25 +101,24 @@ class Launch:
         jobs_folder(self.workspace).mkdir(parents=True, exist_ok=True)
         return FileLock(jobs_folder(self.workspace) / "launch.lock")
 
-    def _set_aside(self) -> None:
-        if any(row["state"] in ("queued", "running", "evaluating") for row in self.rows()):
-            raise BadInput("Some of these runs are queued or running. Use `ssl3d cancel` before --rerun.")
-        for run in self.plan.runs.values():
-            Folder.of(self.workspace, run.record).set_aside(self.workspace)
+    def _enter(self) -> None:
+        """The first change to the workspace, once nothing is left to refuse."""
+        if self.rerun:
+            if any(row["state"] in ("queued", "running", "evaluating") for row in self.rows()):
+                raise BadInput("Some of these runs are queued or running. Use `ssl3d cancel` before --rerun.")
+            for run in self.plan.runs.values():
+                Folder.of(self.workspace, run.record).set_aside(self.workspace)
+        listing.store(self.plan)
 
-    def _run_here(self, rerun: bool) -> int:
-        if rerun:
-            self._set_aside()
+    def _run_here(self) -> int:
         jobs = self._local_jobs(self._jobs(tickets(self.workspace)))
         if self.asked == "auto":
             self._refuse_large(jobs)
         with self._lock():
-            listing.store(self.plan)
+            self._enter()
         if jobs:
             batch = Batch.named(self.workspace, "local", [job.keys for job in jobs])
-            log.info(
-                "Running %d jobs on this machine. Ctrl-C stops them, and the same command resumes.", len(jobs)
-            )
+            log.info("Running %d jobs here. Ctrl-C stops them, and the same command resumes.", len(jobs))
             with watching(self.rows) as watch:
                 local.run_here(self.workspace, batch, jobs, self.cluster.parallel, watch)
         return len(jobs)
@@ -130,18 +132,16 @@ class Launch:
                 "or insist with --launcher local."
             )
 
-    def _submit(self, *, first: bool, rerun: bool = False) -> tuple[int, int]:
+    def _submit(self, *, first: bool) -> tuple[int, int]:
         """The numbers of jobs that went, and that found no room in the queue."""
         submission.check_path(self.workspace)
         with self._lock():
             live = submission.settled_queue(self.workspace)
-            if rerun:
-                self._set_aside()
             jobs = self._jobs(live)
             room = max(0, self.cluster.max_jobs - len(live)) if self.cluster.max_jobs else len(jobs)
             arrays = self._arrays(jobs[:room])
             if first:
-                listing.store(self.plan)
+                self._enter()
             submitted = submission.submit(self.workspace, arrays, live)
         self.handed_out.update(*(job.keys for job in submitted), *(ticket.keys for ticket in live))
         return len(submitted), len(jobs) - len(submitted)

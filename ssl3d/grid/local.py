@@ -15,12 +15,15 @@ from dataclasses import replace
 
 import psutil
 import submitit
+import torch
 
 from ssl3d.core.errors import Stopped, WorkFailed
 from ssl3d.core.workspace import Workspace
+from ssl3d.data.workers import most_workers
 from ssl3d.grid.batches import ENDS, STARTS, Batch
 from ssl3d.grid.work import Job, attempt, start_log
 from ssl3d.runs import Folder
+from ssl3d.training.signals import Listener, listening
 
 _WORKER_BYTES = 4 * 2**30
 _MOST_CPU_WORKERS = 8
@@ -38,8 +41,6 @@ def whole_runs(jobs: Sequence[Job]) -> list[Job]:
 
 
 def visible_gpus() -> list[str]:
-    import torch
-
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count()
     return named.split(",")[:count] if named else [str(index) for index in range(count)]
@@ -47,7 +48,7 @@ def visible_gpus() -> list[str]:
 
 def _slots(most: int) -> list[dict[str, str]]:
     """The environment of each worker that the machine has room for."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = most_workers()
     room = min(cores, psutil.virtual_memory().available // _WORKER_BYTES, _MOST_CPU_WORKERS)
     gpus = (visible_gpus() or [""] * max(1, room))[:most]
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // len(gpus))))
@@ -119,8 +120,6 @@ def _await(workers: list[submitit.Job]) -> None:
 
 def _work(workspace: Workspace, batch: Batch, jobs: Sequence[Job]) -> None:
     """Take job after job, since the imports can cost more than a small run. On a GPU, each starts clean."""
-    from ssl3d.training.signals import listening
-
     start_log()
     for index, job in enumerate(jobs):
         if not batch.is_alive():
@@ -132,8 +131,8 @@ def _work(workspace: Workspace, batch: Batch, jobs: Sequence[Job]) -> None:
                 os.dup2(file.fileno(), descriptor)
             print(STARTS)
             try:
-                with listening(patient=False), _stopping_on_request(batch, index):
-                    _work_on(workspace, job)
+                with listening(patient=False) as signals, _stopping_on_request(batch, index):
+                    _work_on(workspace, job, signals)
             except Stopped as stop:
                 print(stop, ENDS, sep="\n")
                 return
@@ -142,13 +141,13 @@ def _work(workspace: Workspace, batch: Batch, jobs: Sequence[Job]) -> None:
             return
 
 
-def _work_on(workspace: Workspace, job: Job) -> None:
+def _work_on(workspace: Workspace, job: Job, signals: Listener) -> None:
     for record in job.records:
         folder = Folder.of(workspace, record)
         while True:
             while folder.state() == "running":  # another launcher's, or a killed one's that is still saving
                 time.sleep(1)
-            if attempt(workspace, record) or folder.state() != "running":
+            if attempt(workspace, record, signals) or folder.state() != "running":
                 break
 
 

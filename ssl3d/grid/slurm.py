@@ -33,7 +33,8 @@ def answers() -> bool:
 
 class Queued(NamedTuple):
     name: str
-    index: int
+    place: int
+    """In its array."""
     id: str
     state: str
     reason: str

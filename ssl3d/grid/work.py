@@ -1,4 +1,4 @@
-"""A job, and what it does once it runs: here or on a compute node."""
+"""A job, and what it does once it runs, here or on a compute node. torch is imported only then."""
 
 import logging
 import os
@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid import slurm
 from ssl3d.grid.batches import ENDS
 from ssl3d.runs import Folder, Record
+
+if TYPE_CHECKING:
+    from ssl3d.training.signals import Listener
 
 log = logging.getLogger(__name__)
 Kind = Literal["generate", "pretrain", "evaluate"]
@@ -50,11 +53,13 @@ def start_log() -> None:
     ours.setLevel(logging.INFO)
 
 
-def attempt(workspace: Workspace, record: Record) -> bool:
+def attempt(workspace: Workspace, record: Record, signals: "Listener") -> bool:
     """Do one run or evaluation. Returns False if it failed, and then its folder holds the cause."""
     from ssl3d.evaluation import evaluate
     from ssl3d.training import pretrain
 
+    if signals.received:  # in the last step of the work before, which was worth finishing
+        raise Stopped(signals.received)
     if record.run and not Folder(workspace.runs / record.run).result():
         log.info("%s must wait: its run has not finished.", record.name)
         return True
@@ -84,20 +89,20 @@ def run_on_slurm(workspace: Workspace, job: Job) -> None:
     start_log()
     for number in (signal.SIGUSR2, signal.SIGTERM):  # a second signal must not cut the requeueing short
         signal.signal(number, signal.SIG_IGN)
-    before, succeeded = _saved_work(workspace, job), True
+    before = _saved_work(workspace, job)
     try:
-        with listening(patient=False):
+        with listening(patient=False) as signals:
             if job.kind == "generate":
                 open_dataset(workspace, job.name)
-            succeeded = all([attempt(workspace, record) for record in job.records])  # noqa: C419
+            failures = sum(not attempt(workspace, record, signals) for record in job.records)
     except Stopped as stop:
         if os.environ["SLURM_PROCID"] == "0":
             log.info("Stopped by %s.", stop.signal.name)
             _go_on_later(workspace, job, stop, progressed=bool(_saved_work(workspace, job) - before))
         _exit(0)  # any other status would have srun kill rank 0 before it has requeued the job
-    if succeeded and job.kind == "pretrain":
-        join(workspace).highest(0)  # no rank leaves while another still needs it
-    _exit(int(not succeeded))
+    if job.kind == "pretrain" and not failures:
+        join(workspace).leave()
+    _exit(min(1, failures))
 
 
 def _saved_work(workspace: Workspace, job: Job) -> set[Path]:
@@ -123,10 +128,10 @@ def _go_on_later(workspace: Workspace, job: Job, stop: Stopped, progressed: bool
         _fail(Folder.of(workspace, record), cause)
 
 
-def _exit(status: int) -> None:
+def _exit(status: int) -> NoReturn:
     """At once: after DeepSpeed or gloo, an orderly exit can hang or abort."""
     if os.environ["SLURM_PROCID"] == "0":
-        print(ENDS)
+        print(ENDS, file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -27,6 +27,12 @@ def test_a_grid_runs_once_and_a_failure_harms_no_other_run(cli, ablation, worksp
     assert Path(again["report"]).exists()
     assert len(cli("status", "--ablation", "trial")["runs"]) == 3
 
+    assert cli(*launch, "--rerun", "--dry-run")["jobs"] == 3
+    assert "cannot accumulate" in cli(
+        *launch, "--rerun", "pretext=simclr", "train.micro_batch_size=2", status=2
+    )
+    assert not (workspace.root / "replaced").exists()
+
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "kill the launcher", "cancel", "kill the worker"])
 def test_however_a_launch_ends_no_process_stays_and_no_work_is_lost(

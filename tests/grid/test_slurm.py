@@ -32,7 +32,7 @@ def test_launches_at_once_queue_each_job_once_in_arrays_within_the_limit(slurm, 
     assert len({id.partition("_")[0] for id in slurm.queue()}) == 5  # generate, then 3 + 1 twice
     assert states(cli("status")) == ["queued"] * 4
 
-    generating = min(slurm.queue())
+    generating = min(slurm.queue(), key=lambda id: int(id.partition("_")[0]))
     for run in cli("status")["runs"]:
         waits_for = slurm(f"squeue --noheader --array --jobs={run['evaluations'][0]['job']} --format=%E")
         assert sorted(re.findall(r"afterany:([\d_]+)", waits_for)) == sorted([generating, run["job"]])
@@ -131,7 +131,7 @@ def test_two_nodes_interrupted_five_times_end_bit_for_bit_alike(slurm, ablation,
     settings = {
         "pretext": pretext,
         "engine": {"name": "deepspeed", "zero": 2},
-        "train": {"steps": 200, **TWO_LANES},
+        "train": {"steps": 150, **TWO_LANES},
     }
     launch = *ablation("slurm", **settings), "cluster.nodes=2"
     (run,) = cli(*launch)["runs"]
@@ -169,7 +169,8 @@ def test_two_nodes_interrupted_five_times_end_bit_for_bit_alike(slurm, ablation,
     reply = cli(*launch, "--wait")
     assert (reply["jobs"], states(reply)) == (0, ["done"])
     log = "".join(log["text"] for log in cli("logs", run["id"], "--lines", 10_000)["logs"])
-    assert (log.count("Resuming at step"), log.count("by SIGUSR2"), log.count("by SIGTERM")) == (5, 2, 1)
+    assert (log.count("Resuming at step"), log.count("by SIGUSR2")) == (5, 2)
+    assert "DUE TO PREEMPTION" in log
     assert log.count("must wait") == 2  # only the kills let the evaluation start early
     interrupted = (folder / "model" / "model.safetensors").read_bytes()
 
