@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: demo install test lint
 
 demo: install
-	$(BIN)/python launchers/grid.py --ablation quick
+	$(BIN)/python launchers/grid.py --ablation quick --launcher local
 
 install: .venv/installed
 

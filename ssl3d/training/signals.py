@@ -39,3 +39,5 @@ def listening(*, patient: bool) -> Iterator[Listener]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+            if isinstance(handler, Listener):  # work that finished despite a signal must not swallow it
+                handler.received = max(handler.received, listener.received)
