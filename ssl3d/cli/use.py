@@ -85,10 +85,10 @@ def predict(
 
     predictor = Predictor(open_model(model, workspace), category)
     if predictor.kind == "classifier":
-        rows = write_labels(predictor, Inputs(shapes, up, skip_bad, [out] if out else []), out)
+        rows = write_labels(predictor, Inputs(shapes, up, skip_bad, [workspace.root, out]), out)
     else:
         out = out or Path("predictions")
-        rows = write_shapes(predictor, Inputs(shapes, up, skip_bad, [out]), out)
+        rows = write_shapes(predictor, Inputs(shapes, up, skip_bad, [workspace.root, out]), out)
     cells = ([row["name"], row["label"], row["confidence"] and f"{row['confidence']:.2f}"] for row in rows)
     shown = [] if predictor.kind == "colorizer" else [table(["shape", "class", "confidence"], cells)]
     document = {"kind": predictor.kind, "predictions": rows, "path": out and out.resolve()}

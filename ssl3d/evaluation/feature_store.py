@@ -1,5 +1,6 @@
 """Features in the workspace's cache: a bare float32 matrix, mapped into memory, and a document beside it."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,5 +55,5 @@ class FeatureStore:
 
 
 def _checksum(features: np.ndarray) -> int:
-    """A wrapping sum. Unlike a CRC it runs at the speed of memory, which a search of millions needs."""
-    return int(features.view(np.uint32).sum(dtype=np.uint32))
+    """The CRC of each row's wrapping sum, which runs at the speed of memory, as a large search needs."""
+    return zlib.crc32(features.view(np.uint32).sum(1, dtype=np.uint32).tobytes())

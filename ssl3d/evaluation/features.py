@@ -7,7 +7,6 @@ from dataclasses import asdict
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
@@ -24,7 +23,7 @@ from ssl3d.models import Model
 
 log = logging.getLogger(__name__)
 
-_COMPARED_AT_ONCE = 2048
+_COMPARED_AT_ONCE = 512  # rows that stay in the cache between their product and their length
 
 
 def finite(outputs: Tensor) -> Tensor:
@@ -75,12 +74,14 @@ def features_of(trial: Trial, shapes: Shapes) -> np.ndarray:
 
 def most_similar(queries: np.ndarray, features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """For `queries` (Q, D), the indices (Q, count) of the nearest `features` by cosine, and those cosines."""
-    unit = F.normalize(torch.tensor(queries))
-    best, indices = torch.empty(len(unit), 0), torch.empty(len(unit), 0, dtype=torch.int64)
-    for start in range(0, len(features), _COMPARED_AT_ONCE):
-        block = torch.tensor(features[start : start + _COMPARED_AT_ONCE])
-        cosines = unit @ block.T / block.norm(dim=1).clamp(min=1e-12)
-        rows = torch.arange(start, start + len(block)).expand_as(cosines)
-        best, kept = torch.cat([best, cosines], 1).topk(min(count, start + len(block)))
-        indices = torch.cat([indices, rows], 1).gather(1, kept)
+    unit = queries / _lengths(queries)[:, None]
+    blocks = (
+        features[start : start + _COMPARED_AT_ONCE] for start in range(0, len(features), _COMPARED_AT_ONCE)
+    )
+    cosines = np.concatenate([unit @ block.T / _lengths(block) for block in blocks], axis=1)
+    best, indices = torch.from_numpy(cosines).topk(min(count, len(features)))
     return indices.numpy(), best.clamp(-1, 1).numpy()
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.vecdot(rows, rows)).clip(1e-12)

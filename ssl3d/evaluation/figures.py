@@ -31,7 +31,7 @@ def draw_confusion(confusion: np.ndarray, classes: Sequence[str], path: Path) ->
 def draw_projection(
     plane: np.ndarray, labels: np.ndarray, classes: Sequence[str], title: str, path: Path
 ) -> None:
-    """Points (n, 2) coloured by class. Each name stands at its class's median."""
+    """Points (n, 2) coloured by class. Each name stands on the shape nearest its class's median."""
     figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.add_subplot(title=title, xticks=[], yticks=[])
     palette = np.concatenate([colormaps["tab20"](np.r_[0:20:2, 1:20:2]), colormaps["tab20b"](np.arange(20))])
@@ -39,7 +39,8 @@ def draw_projection(
     axes.scatter(plane[:, 0], plane[:, 1], c=palette[labels % len(palette)], s=size, linewidths=0)
     halo = [withStroke(linewidth=2, foreground="white")]
     for label in np.unique(labels)[:_MOST_NAMES]:
-        x, y = np.median(plane[labels == label], axis=0)
+        own = plane[labels == label]
+        x, y = own[np.abs(own - np.median(own, axis=0)).sum(1).argmin()]
         name = classes[label][:_LONGEST_NAME]
         axes.text(x, y, name, fontsize=8, ha="center", path_effects=halo, parse_math=False)
     save_figure(figure, path)

@@ -1,8 +1,10 @@
 """The training shapes' frozen features in the plane, by t-SNE and UMAP, and how well classes separate."""
 
+import warnings
 from typing import Literal
 
 import numpy as np
+import torch
 
 from ssl3d.evaluation.features import features_of
 from ssl3d.evaluation.task import Result, Task, Trial
@@ -50,7 +52,22 @@ def _tsne(features: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _umap(features: np.ndarray, seed: int) -> np.ndarray:
+    threads = torch.get_num_threads()
+    from sklearn.neighbors import NearestNeighbors
     from umap import UMAP
 
-    neighbours = min(30, len(features) - 1)
-    return UMAP(n_neighbors=neighbours, min_dist=0.1, random_state=seed, n_jobs=1).fit_transform(features)
+    # Exact neighbours take less time than compiling UMAP's approximate search.
+    count = min(30, len(features) - 1)
+    distances, indices = NearestNeighbors(n_neighbors=count).fit(features).kneighbors(features)
+    umap = UMAP(
+        n_neighbors=count,
+        min_dist=0.1,
+        random_state=seed,
+        n_jobs=1,
+        precomputed_knn=(indices, distances),
+        compatibility_layout=True,
+    )
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it cannot place new shapes
+        plane = umap.fit_transform(features)
+    torch.set_num_threads(threads)  # numba raises OpenMP's count, which would change later work's rounding
+    return plane

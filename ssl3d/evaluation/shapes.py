@@ -39,12 +39,16 @@ class Shapes:
 
     @classmethod
     def of(cls, dataset: Dataset, splits: Sequence[str]) -> "Shapes":
-        """Without labels, all shapes are of class 0."""
-        if "label" in dataset.info.fields:
-            labels = np.concatenate([dataset.labels(split) for split in splits])
-        else:
-            labels = np.zeros(sum(dataset.info.splits[split] for split in splits), np.int64)
-        return cls(dataset, tuple(splits), np.arange(len(labels)), labels)
+        shapes = cls.unlabelled(dataset, splits)
+        if "label" not in dataset.info.fields:
+            return shapes
+        return replace(shapes, labels=np.concatenate([dataset.labels(split) for split in splits]))
+
+    @classmethod
+    def unlabelled(cls, dataset: Dataset, splits: Sequence[str]) -> "Shapes":
+        """As if all were of class 0."""
+        rows = np.arange(sum(dataset.info.splits[split] for split in splits))
+        return cls(dataset, tuple(splits), rows, np.zeros_like(rows))
 
     def __len__(self) -> int:
         return len(self.rows)

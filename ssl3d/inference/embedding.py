@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from ssl3d.core.files import atomically
-from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import into_frame
 from ssl3d.evaluation.features import encode, finite
 from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
-from ssl3d.inference.inputs import Given, Inputs, best_device
+from ssl3d.inference.inputs import Given, Inputs, Place, best_device, workspace_at
 from ssl3d.inference.outputs import check_output
 from ssl3d.models import Model, open_model
 
@@ -39,11 +38,11 @@ def embed(
     per_point: bool = False,
     out: str | Path | None = None,
     skip_bad: bool = False,
-    workspace: Workspace | str | Path | None = None,
+    workspace: Place = None,
 ) -> Embedding:
     """Features of files, folders or arrays (N, 3), whose `up` axis is x, y or z. `out` is an .npz file."""
     opened, path = open_model(model, workspace), Path(out) if out else None
-    inputs = Inputs(shapes, up, skip_bad, ignore=[path] if path else [])
+    inputs = Inputs(shapes, up, skip_bad, ignore=[workspace_at(workspace).root, path])
     if path:
         check_output(path, ".npz", b"ssl3d_format")
         path.parent.mkdir(parents=True, exist_ok=True)

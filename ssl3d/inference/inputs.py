@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.workspace import Workspace
 from ssl3d.data import Batch
 from ssl3d.data.info import GEOMETRY
 from ssl3d.data.readers import Cloud, Shape, find_shapes, load_clouds, read_shape, sample_cloud
@@ -19,8 +20,13 @@ from ssl3d.data.readers.shape import cleaned, reading
 
 Given = str | Path | np.ndarray | torch.Tensor | Iterable[Any]
 """Files and folders, or arrays (N, 3): one, or several."""
+Place = Workspace | str | Path | None
 
 _CLOUDS_AT_ONCE = 64
+
+
+def workspace_at(place: Place) -> Workspace:
+    return place if isinstance(place, Workspace) else Workspace.at(place)
 
 
 def best_device() -> torch.device:
@@ -30,7 +36,9 @@ def best_device() -> torch.device:
 class Inputs:
     """A file is named by its path, and an array by its position."""
 
-    def __init__(self, given: Given, up: str, skip_bad: bool = False, ignore: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, given: Given, up: str, skip_bad: bool = False, ignore: Iterable[Path | None] = ()
+    ) -> None:
         check_up(up)
         self.up, self.skip_bad = up, skip_bad
         single = isinstance(given, str | os.PathLike) or getattr(given, "ndim", None) == 2
@@ -40,7 +48,7 @@ class Inputs:
         self.files: dict[str, Path] = {}
         self.arrays: dict[str, Shape] = {}
         if all(isinstance(item, str | os.PathLike) for item in items):
-            self.files = {plain_name(str(path)): path for path in find_shapes(items, ignore)}
+            self.files = {plain_name(str(path)): path for path in find_shapes(items, filter(None, ignore))}
         else:
             self.arrays = {str(index): _from_array(item, index) for index, item in enumerate(items)}
 

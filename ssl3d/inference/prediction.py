@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from ssl3d.core.errors import BadInput, unknown
-from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.inference.inputs import Given, Inputs, as_batch, best_device
+from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, best_device, workspace_at
 from ssl3d.models import Model, open_model
 
 
@@ -35,13 +34,14 @@ def predict(
     up: str = "y",
     category: str | None = None,
     skip_bad: bool = False,
-    workspace: Workspace | str | Path | None = None,
+    workspace: Place = None,
 ) -> list[Prediction]:
     """A prediction for each of the files, folders' files or arrays (N, 3), whose `up` axis is x, y or z.
 
     A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
     """
-    return list(Predictor(open_model(model, workspace), category)(Inputs(shapes, up, skip_bad)))
+    predictor = Predictor(open_model(model, workspace), category)
+    return list(predictor(Inputs(shapes, up, skip_bad, [workspace_at(workspace).root])))
 
 
 class Predictor:

@@ -27,7 +27,8 @@ def write_labels(predictor: Predictor, inputs: Inputs, out: Path | None) -> list
     if out:
         with atomically(out) as scratch, scratch.open("w", newline="", encoding="utf-8-sig") as file:
             cells = (
-                [as_text(row["name"]), as_text(row["label"]), f"{row['confidence']:.4f}"] for row in rows
+                [_not_a_formula(row["name"]), _not_a_formula(row["label"]), f"{row['confidence']:.4f}"]
+                for row in rows
             )
             csv.writer(file).writerows([_COLUMNS, *cells])
     return rows
@@ -82,7 +83,11 @@ def _write_ply(shape: Shape, path: Path) -> None:
         f"element vertex {len(colors)}",
     ]
     header += [f"property {'double' if name in 'xyz' else 'uchar'} {name}" for name in columns]
-    tables = [np.rec.fromarrays(list(columns.values()), names=list(columns))]
+    tables = [
+        np.rec.fromarrays(
+            list(columns.values()), dtype=[(name, values.dtype) for name, values in columns.items()]
+        )
+    ]
     if shape.triangles is not None:
         header += [f"element face {len(shape.triangles)}", "property list uchar int vertex_indices"]
         faces = np.recarray(len(shape.triangles), [("corners", "u1"), ("vertices", "<i4", 3)])
@@ -93,6 +98,6 @@ def _write_ply(shape: Shape, path: Path) -> None:
         file.writelines(table.tobytes() for table in tables)
 
 
-def as_text(cell: str) -> str:
+def _not_a_formula(cell: str) -> str:
     """What a spreadsheet would run as a formula gets a leading apostrophe."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -50,7 +50,9 @@ def test_features_are_extracted_once(score, make_dataset, encoded):
 
 def test_umap_separates_the_classes(score, make_dataset):
     make_dataset()
+    threads = torch.get_num_threads()
     result = score("projection", method="umap")
+    assert torch.get_num_threads() == threads
     assert result["metrics"]["silhouette_umap"] > 0.3 and (result["folder"].pictures / "umap.png").exists()
 
 

@@ -1,19 +1,25 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from ssl3d import training
+from ssl3d.data import open_dataset
 from ssl3d.encoders import ENCODERS
 from ssl3d.evaluation import figures
+from ssl3d.evaluation.finetune import Classification
+from ssl3d.evaluation.networks import Classifier, PointLabeller
+from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.models import open_model
 from ssl3d.training import NotApplicable
 
 BRIEF = {"steps": 2, "batch_size": 4}
-ENOUGH = {"steps": 80, "batch_size": 12, "lr": 0.01}
+ENOUGH = {"steps": 80, "batch_size": 12, "lr": 0.01, "log_every": 10}
 EPISODES = {"ways": 2, "shots": 3, "queries": 4, "folds": 3}
 
 
@@ -163,6 +169,51 @@ def test_every_encoder_takes_every_head(score, make_run, make_dataset, encoder):
         result = score(task, of=run, train=BRIEF)
         assert result["folder"].log.latest()["skipped_steps"] == 0
         assert all(0 <= value <= 1 for value in result["metrics"].values())
+
+
+@pytest.mark.parametrize("task", ["finetune", "partseg"])
+def test_the_step_is_one_graph_and_never_asks_the_host(workspace, make_dataset, task):
+    make_dataset()
+    encoder = ENCODERS.resolve({"name": "pointnet", "preset": "tiny"}).build()
+    if task == "finetune":
+        objective = Classification(Classifier(encoder, 3), 64)
+    else:
+        objective = Segmentation(PointLabeller(encoder, 8, 6), PointLabeller(encoder, 8, 3), 64)
+    batch = open_dataset(workspace, "rods").read("test", objective.fields)
+    with FakeTensorMode() as mode:  # its tensors have no values to read back
+        objective.prepare({name: mode.from_tensor(values) for name, values in batch.items()})
+    views = objective.prepare(batch)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = torch.compile(objective.forward, fullgraph=True, dynamic=False, backend="eager")(views)["loss"]
+    assert loss.dtype == torch.float32 and loss.isfinite()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("task", "values", "metric"),
+    [
+        ("finetune", {}, "accuracy"),
+        ("fewshot", EPISODES, "accuracy"),
+        ("partseg", {"multitask": True}, "instance_miou"),
+    ],
+)
+def test_the_graphed_step_learns(score, make_dataset, task, values, metric):
+    make_dataset()
+    assert score(task, train=ENOUGH, **values)["metrics"][metric] > 0.8
+
+
+def test_a_killed_evaluation_ends_like_an_uninterrupted_one(cli, spawn, workspace, run, make_dataset):
+    make_dataset()
+    words = ["evaluate", run.id, "task=partseg", "dataset=rods", "train.steps=40", "train.batch_size=4"]
+    process = spawn(*words, "train.checkpoint_every=2")
+    while process.poll() is None and not list(workspace.runs.glob("*/evaluations/*/checkpoints/[!.]*")):
+        time.sleep(0.01)
+    process.kill()
+    assert process.wait() == -9
+    resumed = cli(*words, "train.log_every=50")
+    weights = open_model(resumed["path"]).sha256
+    whole = cli(*words, "train.log_every=50", "--rerun")
+    assert (resumed["metrics"], weights) == (whole["metrics"], open_model(whole["path"]).sha256)
 
 
 def test_two_ranks_count_each_test_shape_once(cli, workspace, run, make_dataset):

@@ -12,7 +12,7 @@ from ssl3d.data import open_dataset
 
 def test_files_get_the_features_of_their_packed_clouds(cli, workspace, models, folder, tmp_path):
     cli("embed", models.encoder, folder, "--out", tmp_path / "f.npz", "--up", "z")
-    cli("data", "pack", folder, "--no-classes", "--name", "own", "--up", "z")
+    cli("data", "pack", folder, "--no-classes", "--test-fraction", 0, "--name", "own", "--up", "z")
     dataset = open_dataset(workspace, "own")
     packed = dataset.read("train", ["points"], np.argsort(dataset.names("train")))["points"]
     expected = ssl3d.load_encoder(models.encoder)(packed[:, :64].float()).pooled.detach()

@@ -1,0 +1,98 @@
+"""Shapes to search among. A shelf has `features`, and gives the `match` and the `cloud` of each row."""
+
+import logging
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import Dataset
+from ssl3d.data.readers import sample_cloud
+from ssl3d.evaluation.feature_store import FeatureStore
+from ssl3d.evaluation.features import stored_features
+from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.evaluation.shapes import Shapes
+from ssl3d.inference.embedding import embed_pooled
+from ssl3d.inference.inputs import Inputs, best_device
+from ssl3d.models import Model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Match:
+    name: str
+    similarity: float
+    """The cosine: 1 for the same features."""
+    label: str | None = None
+    split: str | None = None
+
+
+class SplitShelf:
+    def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, dataset: Dataset, split: str):
+        self.dataset, self.split = dataset, split
+        self.features = stored_features(
+            workspace, model, Shapes.unlabelled(dataset, [split]), view, best_device()
+        )
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return self.dataset.names(self.split)
+
+    def match(self, row: int, similarity: float) -> Match:
+        info = self.dataset.info
+        label = info.classes[self._read("label", row)] if "label" in info.fields else None
+        return Match(self._names[row], similarity, label, self.split)
+
+    def cloud(self, row: int, points: int) -> np.ndarray:
+        return self._read("points", row)[:points]
+
+    def _read(self, field: str, row: int) -> np.ndarray:
+        return self.dataset.read(self.split, [field], [row])[field][0].numpy()
+
+
+class FolderShelf:
+    """Only the files that are new or changed since the last search are encoded."""
+
+    def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, folder: Path, inputs: Inputs):
+        store = FeatureStore.of(workspace, model.fingerprint, str(folder.resolve()), inputs.up, asdict(view))
+        stamps = {name: _stamp(path, folder) for name, path in inputs.files.items()}
+        self.inputs = inputs
+        self.names, self.features = _unchanged(store, stamps)
+        known = set(self.names)
+        if not (fresh := [path for name, path in inputs.files.items() if name not in known]):
+            return
+        log.info("Encoding %s files in %s", f"{len(fresh):,}", folder)
+        try:
+            added = embed_pooled(model, Inputs(fresh, inputs.up, inputs.skip_bad), view)
+        except BadInput as error:  # with `skip_bad`, only when none of them is usable
+            if not (inputs.skip_bad and known):
+                raise
+            log.warning("%s", error)
+            return
+        self.names += added.names
+        with store.lock():
+            details = {"stamps": [stamps[name] for name in self.names]}
+            self.features = store.write([self.features, added.features], details)
+
+    def match(self, row: int, similarity: float) -> Match:
+        return Match(self.names[row], similarity)
+
+    def cloud(self, row: int, points: int) -> np.ndarray:
+        return sample_cloud(self.inputs.shape(self.names[row]), points, self.inputs.up)["points"]
+
+
+def _stamp(path: Path, folder: Path) -> str:
+    status = path.stat()
+    return f"{path.relative_to(folder)} {status.st_size} {status.st_mtime_ns}"
+
+
+def _unchanged(store: FeatureStore, stamps: dict[str, str]) -> tuple[list[str], np.ndarray]:
+    """The names and stored features of the files that still have their stamp."""
+    features, details = store.read() or (np.empty((0, 0), np.float32), {"stamps": []})
+    names = {stamp: name for name, stamp in stamps.items()}
+    kept = {row: names[stamp] for row, stamp in enumerate(details["stamps"]) if stamp in names}
+    return list(kept.values()), features if len(kept) == len(features) else features[list(kept)]
