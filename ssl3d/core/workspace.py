@@ -15,8 +15,10 @@ class Workspace:
     root: Path
 
     @classmethod
-    def at(cls, root: str | Path | None = None) -> "Workspace":
+    def at(cls, root: "Workspace | str | Path | None" = None) -> "Workspace":
         """The workspace at `root`, else at `SSL3D_WORKSPACE`, else at `./workspace`."""
+        if isinstance(root, Workspace):
+            return root
         path = Path(root or os.environ.get("SSL3D_WORKSPACE") or "workspace").expanduser().resolve()
         if path.is_file():
             raise BadInput(f"The workspace {path} is a file. Give a folder with --workspace.")

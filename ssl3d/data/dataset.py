@@ -61,6 +61,9 @@ class Dataset(Finite):
     def names(self, split: str) -> list[str]:
         return [name for block in self._blocks(split, ["name"]) for name in block["name"].tolist()]
 
+    def name(self, split: str, index: int) -> str:
+        return str(self._block(split, ["name"], index // BLOCK_CLOUDS)["name"][index % BLOCK_CLOUDS])
+
     def order(self, share: Share) -> Order:
         return Order(self.size, BLOCK_CLOUDS, share.lanes, share.seed)
 

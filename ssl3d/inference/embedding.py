@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from ssl3d.core.files import atomically
+from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import into_frame
 from ssl3d.evaluation.features import encode, finite
 from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
-from ssl3d.inference.inputs import Given, Inputs, Place, best_device, workspace_at
+from ssl3d.inference.inputs import Given, Inputs, Place, best_device
 from ssl3d.inference.outputs import check_output
 from ssl3d.models import Model, open_model
 
@@ -42,7 +43,7 @@ def embed(
 ) -> Embedding:
     """Features of files, folders or arrays (N, 3), whose `up` axis is x, y or z. `out` is an .npz file."""
     opened, path = open_model(model, workspace), Path(out) if out else None
-    inputs = Inputs(shapes, up, skip_bad, ignore=[workspace_at(workspace).root, path])
+    inputs = Inputs(shapes, up, skip_bad, ignore=[Workspace.at(workspace).root, path])
     if path:
         check_output(path, ".npz", b"ssl3d_format")
         path.parent.mkdir(parents=True, exist_ok=True)

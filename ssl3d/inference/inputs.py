@@ -25,10 +25,6 @@ Place = Workspace | str | Path | None
 _CLOUDS_AT_ONCE = 64
 
 
-def workspace_at(place: Place) -> Workspace:
-    return place if isinstance(place, Workspace) else Workspace.at(place)
-
-
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

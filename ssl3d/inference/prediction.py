@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, best_device, workspace_at
+from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, best_device
 from ssl3d.models import Model, open_model
 
 
@@ -41,7 +42,7 @@ def predict(
     A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
     """
     predictor = Predictor(open_model(model, workspace), category)
-    return list(predictor(Inputs(shapes, up, skip_bad, [workspace_at(workspace).root])))
+    return list(predictor(Inputs(shapes, up, skip_bad, [Workspace.at(workspace).root])))
 
 
 class Predictor:

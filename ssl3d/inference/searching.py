@@ -10,7 +10,7 @@ from ssl3d.data import open_dataset, stored_names
 from ssl3d.evaluation.features import most_similar
 from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.inference.embedding import embed_pooled
-from ssl3d.inference.inputs import Given, Inputs, Place, workspace_at
+from ssl3d.inference.inputs import Given, Inputs, Place
 from ssl3d.inference.outputs import check_output
 from ssl3d.inference.shelves import FolderShelf, Match, SplitShelf
 from ssl3d.models import open_model
@@ -35,7 +35,7 @@ def search(
     `up` is the up axis of the query and of a folder's files. The features of `within` are kept in the
     workspace's cache, so only the first search is slow.
     """
-    workspace = workspace_at(workspace)
+    workspace = Workspace.at(workspace)
     opened, asked = open_model(model, workspace), Inputs(query, up)
     if len(asked) != 1:
         raise BadInput(f"The query holds {len(asked)} shapes. Give one.")

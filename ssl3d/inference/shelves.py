@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -38,14 +37,10 @@ class SplitShelf:
             workspace, model, Shapes.unlabelled(dataset, [split]), view, best_device()
         )
 
-    @cached_property
-    def _names(self) -> list[str]:
-        return self.dataset.names(self.split)
-
     def match(self, row: int, similarity: float) -> Match:
         info = self.dataset.info
         label = info.classes[self._read("label", row)] if "label" in info.fields else None
-        return Match(self._names[row], similarity, label, self.split)
+        return Match(self.dataset.name(self.split, row), similarity, label, self.split)
 
     def cloud(self, row: int, points: int) -> np.ndarray:
         return self._read("points", row)[:points]

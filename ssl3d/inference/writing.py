@@ -10,6 +10,7 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.files import atomically
+from ssl3d.core.spreadsheets import as_text
 from ssl3d.data.readers import Shape
 from ssl3d.inference.inputs import Inputs
 from ssl3d.inference.outputs import check_output
@@ -27,8 +28,7 @@ def write_labels(predictor: Predictor, inputs: Inputs, out: Path | None) -> list
     if out:
         with atomically(out) as scratch, scratch.open("w", newline="", encoding="utf-8-sig") as file:
             cells = (
-                [_not_a_formula(row["name"]), _not_a_formula(row["label"]), f"{row['confidence']:.4f}"]
-                for row in rows
+                [as_text(row["name"]), as_text(row["label"]), f"{row['confidence']:.4f}"] for row in rows
             )
             csv.writer(file).writerows([_COLUMNS, *cells])
     return rows
@@ -96,8 +96,3 @@ def _write_ply(shape: Shape, path: Path) -> None:
     with atomically(path) as scratch, scratch.open("wb") as file:
         file.write("\n".join([*header, "end_header\n"]).encode())
         file.writelines(table.tobytes() for table in tables)
-
-
-def _not_a_formula(cell: str) -> str:
-    """What a spreadsheet would run as a formula gets a leading apostrophe."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

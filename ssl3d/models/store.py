@@ -124,7 +124,7 @@ def _write(folder: Path, weights: bytes, document: Mapping[str, Any]) -> None:
 
 def open_model(model: str | Path, workspace: Workspace | str | Path | None = None) -> Model:
     """Open an exported folder, or a run's or evaluation's model by its folder, id or id prefix."""
-    folder = _locate(model, workspace if isinstance(workspace, Workspace) else Workspace.at(workspace))
+    folder = _locate(model, Workspace.at(workspace))
     document = read_document(folder / CARD, version=FORMAT, remedy=_REMEDY)
     try:
         encoder = ENCODERS.resolve(document["encoder"])

@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterable
 
+from ssl3d.core.spreadsheets import as_text
 from ssl3d.report.tables import Cell, Table
 
 _COLUMNS = (
@@ -44,7 +45,7 @@ def as_csv(tables: Iterable[Table]) -> str:
                 )
                 writer.writerow(
                     [
-                        *(_not_a_formula(str(name)) for name in names),
+                        *(as_text(str(name)) for name in names),
                         *(
                             None if arm.is_control else arm.settings.get(f"train.{x}")
                             for x in ("steps", "batch_size")
@@ -57,10 +58,6 @@ def as_csv(tables: Iterable[Table]) -> str:
                     ]
                 )
     return text.getvalue()
-
-
-def _not_a_formula(text: str) -> str:
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def as_latex(tables: Iterable[Table]) -> str:
