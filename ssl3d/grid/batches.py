@@ -115,10 +115,10 @@ class Ticket:
         return self.batch.keys[self.index]
 
 
-def tickets(workspace: Workspace, *, strict: bool = False) -> list[Ticket]:
+def tickets(workspace: Workspace, *, strict: bool = False, ask_slurm: bool = True) -> list[Ticket]:
     """Of all jobs, oldest first. Unless `strict`, a silent SLURM counts as an empty queue."""
     batches, entries = Batch.all(workspace), {}
-    if names := [batch.job_name for batch in batches if not batch.is_local]:
+    if names := [batch.job_name for batch in batches if ask_slurm and not batch.is_local]:
         try:
             entries = {(entry.name, entry.place): entry for entry in slurm.queue(names)}
         except WorkFailed as error:
@@ -147,7 +147,7 @@ def live_tickets(workspace: Workspace) -> list[Ticket]:
     return [ticket for ticket in tickets(workspace, strict=True) if ticket.state != "ended"]
 
 
-def latest_tickets(workspace: Workspace) -> dict[str, Ticket]:
+def latest_by_key(known: Sequence[Ticket]) -> dict[str, Ticket]:
     """For each piece of work: the job that has it now, or else the last that had."""
-    ordered = sorted(tickets(workspace), key=lambda ticket: ticket.state != "ended")
+    ordered = sorted(known, key=lambda ticket: ticket.state != "ended")
     return {key: ticket for ticket in ordered for key in ticket.keys}

@@ -11,7 +11,7 @@ from filelock import FileLock
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.grid import listing, local, slurm, submission
 from ssl3d.grid.arrays import Array, arrays_of, fitting_ranks
-from ssl3d.grid.batches import Batch, Ticket, jobs_folder, latest_tickets, live_tickets, tickets
+from ssl3d.grid.batches import Batch, Ticket, jobs_folder, latest_by_key, live_tickets, tickets
 from ssl3d.grid.cluster import Cluster
 from ssl3d.grid.estimate import estimate
 from ssl3d.grid.jobs import jobs_left
@@ -40,6 +40,7 @@ class Launch:
         self.workspace = self.plan.workspace
         self.has_slurm = self.asked != "local" and slurm.answers()
         self.launcher = ("slurm" if self.has_slurm else "local") if self.asked == "auto" else self.asked
+        self.ask_slurm = True
         self.handed_out: set[str] = set()
         """The work that this call has seen in the queue. If that fails or is cancelled, it stays so."""
 
@@ -68,7 +69,7 @@ class Launch:
 
     def rows(self) -> list[Row]:
         """The plan's runs, as `status` shows them."""
-        known = latest_tickets(self.workspace)
+        known = latest_by_key(tickets(self.workspace, ask_slurm=self.ask_slurm))
         return [
             run_row(run.name, self._outcome(run.record), map(self._outcome, run.evaluations.values()), known)
             for run in self.plan.runs.values()
@@ -111,7 +112,9 @@ class Launch:
         listing.store(self.plan)
 
     def _run_here(self) -> int:
-        jobs = self._local_jobs(self._jobs(tickets(self.workspace)))
+        known = tickets(self.workspace)
+        self.ask_slurm = any(ticket.entry for ticket in known)  # else watching need not trouble it
+        jobs = self._local_jobs(self._jobs(known))
         if self.asked == "auto":
             self._refuse_large(jobs)
         with self._lock():

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.batches import Ticket, latest_tickets
+from ssl3d.grid.batches import Ticket, latest_by_key, tickets
 from ssl3d.grid.causes import cause_of_end
 from ssl3d.runs import all_runs
 from ssl3d.runs.ablations import LeftOut, ablation_names, read_listing
@@ -23,7 +23,8 @@ def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[
     for name in [] if ablation else ablation_names(workspace):
         with noting(problems):
             listings.append(read_listing(workspace, name))
-    listed, tickets = {run.id: run for listing in listings for run in listing.runs}, latest_tickets(workspace)
+    listed = {run.id: run for listing in listings for run in listing.runs}
+    jobs = latest_by_key(tickets(workspace))
 
     rows = []
     for folder in all_runs(workspace):
@@ -32,7 +33,7 @@ def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[
             wanted = {evaluation.id for evaluation in entry.evaluations} if entry else set()
             evaluations = read_evaluations(folder, wanted, problems).values()
             shown = [outcome for outcome in evaluations if not ablation or outcome.record.id in wanted]
-            rows.append(run_row(entry.name if entry else run.record.name, run, shown, tickets))
+            rows.append(run_row(entry.name if entry else run.record.name, run, shown, jobs))
     return {
         "runs": sorted(rows, key=lambda row: row["name"]),
         "waiting": _left_out(entry for listing in listings for entry in listing.waiting),
@@ -45,14 +46,14 @@ def _left_out(entries: Iterable[LeftOut]) -> list[Row]:
     return list({entry.name: entry.model_dump() for entry in entries}.values())
 
 
-def run_row(name: str, run: Outcome, evaluations: Iterable[Outcome], tickets: Mapping[str, Ticket]) -> Row:
-    settings, ticket = run.record.settings, tickets.get(run.record.id)
+def run_row(name: str, run: Outcome, evaluations: Iterable[Outcome], jobs: Mapping[str, Ticket]) -> Row:
+    settings, ticket = run.record.settings, jobs.get(run.record.id)
     row: Row = {"id": run.record.id, "name": name, "path": str(run.folder.path)}
     row |= {key: settings[key]["name"] for key in ("encoder", "pretext")}
     row |= {key: settings[key] for key in ("dataset", "seed")}
     row |= _standing(run, ticket) | _progress(run) | {"evaluations": []}
     for evaluation in evaluations:
-        ticket = tickets.get(evaluation.record.id)
+        ticket = jobs.get(evaluation.record.id)
         if ticket and ticket.state == "ended" and run.state != "done":
             ticket = None  # how that job ended is the run's story
         part = {"id": evaluation.record.id, "name": evaluation.record.name, **_standing(evaluation, ticket)}

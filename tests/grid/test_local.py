@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ssl3d.grid.batches import Batch
+
 ONE_WORKER = "cluster.parallel=1"
 
 
@@ -73,6 +75,15 @@ def test_two_launches_at_once_do_the_work_once(cli, spawn, ablation):
         (run,) = json.loads(launcher.communicate()[0])["runs"]
         assert run["state"] == "done"
     assert "".join(log["text"] for log in cli("logs", run["id"])["logs"]).count("Pretraining") == 1
+
+
+def test_a_workspace_from_a_cluster_goes_on_without_slurm(cli, ablation, workspace, monkeypatch, tmp_path):
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho asked >> '{tmp_path}/calls'\nexit 1\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    Batch.named(workspace, "pretrain", [["abc"]]).write()
+    assert cli(*ablation(pretext="none", evaluate=[]))["runs"][0]["state"] == "done"
+    assert (tmp_path / "calls").read_text() == "asked\n"
 
 
 def test_doctor_runs_a_trial_and_leaves_nothing(cli, workspace):
