@@ -18,7 +18,7 @@ for count, k in [(1, 1), (20, 20), (64, 9), (150, 12)]:
         assert torch.equal(farthest_points(points, k), oracle.farthest(points, k))
     oracle.assert_distinct_and_in_range(farthest_points(spoiled(2, count, 3), k), count)
 
-for count, k in [(1, 1), (35, 35), (100, 6), (5000, 6)]:
+for count, k in [(1, 1), (35, 35), (100, 6), (2100, 6)]:
     for points in lattice(3, count, 3), lattice(1, count, 3).double() + 1e12, torch.ones(1, count, 3):
         queries = points[:, -2:]
         assert torch.equal(nearest_neighbours(queries, points, k), oracle.nearest(queries, points, k))
@@ -26,7 +26,7 @@ for count, k in [(1, 1), (35, 35), (100, 6), (5000, 6)]:
     oracle.assert_distinct_and_in_range(nearest_neighbours(points[:, -1:], points, k), count)
 
 for dtype in torch.float32, torch.float16:
-    for clouds, rows, count, width, k in [(2, 3, 70, 24, 5), (1, 3, 200, 128, 5), (1, 66, 7, 16, 1)]:
+    for clouds, rows, count, width, k in [(2, 3, 70, 24, 5), (1, 3, 150, 128, 5), (1, 66, 7, 16, 1)]:
         queries, points = lattice(clouds, rows + count, width).to(dtype).split([rows, count], 1)
         assert torch.equal(nearest_neighbours(queries, points, k), oracle.nearest(queries, points, k))
     points = scattered(1, 90, 64).to(dtype)

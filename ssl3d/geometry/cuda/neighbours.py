@@ -12,7 +12,6 @@ DISTANCES_LIMIT = 2**25
 """Distances held at a time: 128 MiB."""
 PRODUCT_DTYPE = torch.bfloat16
 """Features of this type are coarse enough to be compared on tensor cores."""
-_TILE = 64
 
 
 def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distances: Tensor) -> None:
@@ -32,12 +31,15 @@ def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distan
 def _measure(queries: Tensor, points: Tensor, integer: torch.dtype, by_products: bool) -> Tensor:
     (clouds, rows, width), count = queries.shape, points.shape[1]
     ranks = points.new_empty((clouds, rows, count), dtype=integer)
-    grid = (clouds * triton.cdiv(rows, _TILE) * triton.cdiv(count, _TILE),)
+    # For differences, one warp's tile gives each thread 16 × 4 sums, so that loads do not limit it.
+    down, across = (64, 64) if by_products else (16, 128)
+    grid = (clouds * triton.cdiv(rows, down) * triton.cdiv(count, across),)
     arguments = queries, points, ranks, rows, count, queries.stride(0)
+    sizes = {"WIDTH": width, "DOWN": down, "ACROSS": across}
     if by_products:
-        measure_products[grid](*arguments, WIDTH=width, AXES=triton.next_power_of_2(width), TILE=_TILE)
+        measure_products[grid](*arguments, AXES=triton.next_power_of_2(width), **sizes)
     else:
-        measure_differences[grid](*arguments, queries.stride(2), WIDTH=width, TILE=_TILE)
+        measure_differences[grid](*arguments, queries.stride(2), num_warps=1, **sizes)
     return ranks
 
 
@@ -56,12 +58,12 @@ def _select(ranks: Tensor, floor: int, index: Tensor, found: Tensor) -> None:
 
 
 @triton.jit
-def _tile(rows: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tuple:
+def _tile(rows: tl.tensor, count: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tuple:
     """This program's cloud, queries and points."""
-    program, across, down = tl.program_id(0), tl.cdiv(count, TILE), tl.cdiv(rows, TILE)
-    row = program // across % down * TILE + tl.arange(0, TILE)
-    column = program % across * TILE + tl.arange(0, TILE)
-    return (program // across // down).to(tl.int64), row[:, None], column[None, :]
+    program, across, down = tl.program_id(0), tl.cdiv(count, ACROSS), tl.cdiv(rows, DOWN)
+    row = program // across % down * DOWN + tl.arange(0, DOWN)
+    column = program % across * ACROSS + tl.arange(0, ACROSS)
+    return (program // across // down).to(tl.int64), row, column
 
 
 @triton.jit
@@ -74,18 +76,20 @@ def measure_differences(
     cloud_stride: tl.tensor,
     axis_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> None:
     """Sums of squared differences, for clouds stored axis by axis."""
-    cloud, row, column = _tile(rows, count, TILE)
+    cloud, row, column = _tile(rows, count, DOWN, ACROSS)
     query = queries + cloud * cloud_stride + row
     point = points + cloud * count * WIDTH + column
-    total = tl.zeros((TILE, TILE), points.dtype.element_ty)
+    total = tl.zeros((DOWN, ACROSS), points.dtype.element_ty)
     for _ in tl.range(WIDTH, loop_unroll_factor=4):
-        gap = tl.load(point, column < count, 0.0) - tl.load(query, row < rows, 0.0)
+        gap = tl.load(point, column < count, 0.0)[None, :] - tl.load(query, row < rows, 0.0)[:, None]
         total = tl.fma(gap, gap, total)
         query += axis_stride
         point += count
+    row, column = row[:, None], column[None, :]
     tl.store(ranks + (cloud * rows + row) * count + column, rank(total), (row < rows) & (column < count))
 
 
@@ -99,14 +103,15 @@ def measure_products(
     cloud_stride: tl.tensor,
     WIDTH: tl.constexpr,
     AXES: tl.constexpr,
-    TILE: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> None:
     """|q|² + |p|² - 2 q·p on tensor cores, for bfloat16 features, whose products are exact in float32.
 
     Only the sums round, at about 2⁻²² of the squared norms, where the features were rounded at 2⁻⁹.
     """
-    cloud, row, column = _tile(rows, count, TILE)
-    axis = tl.arange(0, AXES)
+    cloud, row, column = _tile(rows, count, DOWN, ACROSS)
+    row, column, axis = row[:, None], column[None, :], tl.arange(0, AXES)
     query = queries + cloud * cloud_stride + row.to(tl.int64) * WIDTH + axis[None, :]
     point = points + (cloud * count + column) * WIDTH + axis[:, None]
     q = tl.load(query, (row < rows) & (axis[None, :] < WIDTH), 0.0)
