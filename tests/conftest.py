@@ -9,6 +9,8 @@ import pytest
 
 # Tests run side by side, and bit-for-bit comparisons need one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Outside the test cluster, which sets its own, SLURM's commands must not look for a real one.
+os.environ["SLURM_CONF"] = os.devnull
 for inherited in ("SSL3D_WORKSPACE", "SSL3D_PLUGINS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(inherited, None)
 
