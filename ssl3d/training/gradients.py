@@ -1,10 +1,13 @@
 """Forward and backward of one micro-batch: eager, compiled, or replayed as a CUDA graph."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch import config as tracing
 
 from ssl3d.core.errors import WorkFailed
 from ssl3d.data import Batch
@@ -48,6 +51,12 @@ class Gradients:
     def speed_up(self, batch: Batch, *, compile: bool, graph: bool) -> None:
         """Switch to the fast path, and check on `batch` that each part of it keeps the gradient."""
         statistics = [buffers.clone() for buffers in self.model.statistics]
+        with _capture_stream() if graph else nullcontext():
+            self._switch(batch, compile=compile, graph=graph)
+        for buffers, before in zip(self.model.statistics, statistics, strict=True):
+            buffers.copy_(before)
+
+    def _switch(self, batch: Batch, *, compile: bool, graph: bool) -> None:
         eager = self(batch, seed=0)
         rounding = _distance(self._disturbed(batch, redraw=False), eager)
         if compile:
@@ -57,13 +66,13 @@ class Gradients:
             options: dict[str, Any] = {"fallback_random": True}
             forward = torch.compile(self.objective.forward, fullgraph=True, dynamic=False, options=options)
             self.compute = lambda batch: self._differentiate(forward, batch)
-            _check("compiled", self(batch, seed=0), eager, max(2 * redrawing, 3 * rounding))
+            # By default the backward pass is traced under autocast, even that of the fp32 parts.
+            with tracing.patch({"backward_pass_autocast": "off"} if self.device.type == "cuda" else {}):
+                _check("compiled", self(batch, seed=0), eager, max(2 * redrawing, 3 * rounding))
         if graph:
             launched = self(batch, seed=0)
             self.compute = _record(self.compute, batch)
             _check("graphed", self(batch, seed=0), launched, 3 * rounding)
-        for buffers, before in zip(self.model.statistics, statistics, strict=True):
-            buffers.copy_(before)
 
     def _disturbed(self, batch: Batch, *, redraw: bool) -> Outcome:
         """The eager step on the same views, with weights that are off by a rounding error.
@@ -100,19 +109,32 @@ def _distance(outcome: Outcome, expected: Outcome) -> float:
     return float((outcome.gradient - expected.gradient).norm() / expected.gradient.norm().clamp(min=1e-12))
 
 
-def _record(compute: Callable[[Batch], Outcome], example: Batch) -> Callable[[Batch], Outcome]:
-    """`compute` as one CUDA graph."""
-    inputs = {name: values.clone() for name, values in example.items()}
+@contextmanager
+def _capture_stream() -> Iterator[None]:
+    """One stream for the checks, the compiling and the capture.
+
+    Autograd's node for a parameter keeps the stream on which it was made. If one from the default
+    stream is still alive, even as garbage, the capture fails.
+    """
+    gc.collect()  # also earlier runs' graphs, which must not be destroyed during a capture
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        for _ in range(3):  # compiling and tuning must be over before the capture
-            compute(inputs)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # the loader's thread keeps working
-        outcome = compute(inputs)
+        yield
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # no other stream could use what the checks have freed
     torch.cuda.reset_peak_memory_stats()
+
+
+def _record(compute: Callable[[Batch], Outcome], example: Batch) -> Callable[[Batch], Outcome]:
+    """`compute` as one CUDA graph, captured on the current stream."""
+    inputs = {name: values.clone() for name, values in example.items()}
+    for _ in range(3):  # compiling and tuning must be over before the capture
+        compute(inputs)
+    graph = torch.cuda.CUDAGraph()
+    # Thread-local, since the loader's thread keeps working.
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        outcome = compute(inputs)
 
     def replay(batch: Batch) -> Outcome:
         for name, values in batch.items():
