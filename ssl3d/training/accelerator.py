@@ -58,7 +58,8 @@ def _deepspeed_plugin(stage: int) -> DeepSpeedPlugin:
         logging.disable(logging.NOTSET)
 
     # On a CPU it would spend a minute compiling this operator, which training does not need.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Assigned whole, since reading the table would probe the compilers for every operator.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     zero: dict[str, Any] = {"stage": stage}
     if stage:
         # The norm would synchronise with the host, and a bucket would only copy the one gradient.
