@@ -109,7 +109,8 @@ def test_a_pretext_illustrates_itself(pretext):
 def test_the_graphed_step_has_the_eager_gradient_and_learns(encoder, pretext, values, compile):
     if compile and (values or pretext not in ("mae", "byol") or encoder not in FAMILIES):
         pytest.skip("compiling every pair would take an hour")
-    settings = TrainSettings(steps=60, batch_size=16, lr=3e-3, compile=compile)
+    steps = 200  # SimSiam's loss takes that long to leave its noise
+    settings = TrainSettings(steps=steps, batch_size=16, lr=3e-3, compile=compile)
     world = World(0, 1, torch.device("cuda", 0))
     batch = boxes(16, device=world.device)
     with Engine(pretext_over(encoder, pretext, **values), settings, 0, world).started(
@@ -121,8 +122,8 @@ def test_the_graphed_step_has_the_eager_gradient_and_learns(encoder, pretext, va
             assert torch.cosine_similarity(engine.gradients(batch, seed=5).gradient, eager, 0) > 0.99
         torch.cuda.set_sync_debug_mode("error")
         try:
-            losses = torch.stack([engine.step(step, [batch])["loss"].clone() for step in range(60)])
+            losses = torch.stack([engine.step(step, [batch])["loss"].clone() for step in range(steps)])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert engine.optimiser.applied_steps == 60
+        assert engine.optimiser.applied_steps == steps
     assert losses[-15:].mean() < losses[:15].mean()

@@ -24,7 +24,8 @@ def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
+    paths = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
+    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([*torchrun, *loopback, cases.__file__, folder], env=environment, check=True, timeout=600)
     return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
@@ -107,8 +108,10 @@ def assert_follows_reference(states, pretext):
     for state, (norms, _, weights) in zip(states, history, strict=True):
         torch.testing.assert_close(state["norms"], norms, rtol=2e-3, atol=0)
         errors = torch.cat([(state[f"model/{name}"] - weights[name])[real[name]] for name in weights])
-        assert errors.abs().max() < SETTINGS.lr / 10
-        assert errors.abs().mean() < SETTINGS.lr / 1000
+        # Once the weights differ by rounding, a ReLU or a maximum may fall the other way.
+        allowed = SETTINGS.lr * (1 if state is states[0] else 5)
+        assert errors.abs().max() < allowed / 10
+        assert errors.abs().mean() < allowed / 1000
     assert states[-1]["applied_steps"] == SETTINGS.steps
 
 
