@@ -16,6 +16,6 @@ def whole_batch(rows: Tensor) -> Tensor:
     if ranks == 1:
         return rows
     fixed = rows.detach()
-    parts = list(all_gather_tensor(fixed.contiguous(), 0, dist.group.WORLD).chunk(ranks))
+    parts = list(all_gather_tensor(fixed.contiguous(), 0, dist.group.WORLD).chunk(ranks))  # type: ignore[arg-type]
     parts[dist.get_rank()] = fixed + ranks * (rows - fixed)
     return torch.cat(parts)

@@ -72,7 +72,7 @@ class FlatModel(nn.Module):
         lr_scales = [1.0, *(group.lr_scale for group in apart)]
         teachers = [module for module in objective.modules() if isinstance(module, Teacher)]
 
-        alike = defaultdict(dict[str, Tensor])
+        alike: dict[tuple[int, bool, tuple[Teacher, ...]], dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in objective.named_parameters():
             if parameter.requires_grad:
                 decays = parameter.dim() > 1 and "token" not in name.rpartition(".")[2]
@@ -95,7 +95,7 @@ class FlatModel(nn.Module):
 
         self._tail = -length % (ALIGNMENT * ranks)  # so that ZeRO's shards are equal and aligned
         self.weights = nn.Parameter(self.join(list(self.members.values())).detach())
-        by_type = defaultdict(list[Tensor])
+        by_type: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for buffer in objective.buffers():
             by_type[buffer.dtype].append(buffer)
         self.statistics = [_share(join(buffers), buffers) for buffers in by_type.values()]
