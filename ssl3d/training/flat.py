@@ -72,7 +72,7 @@ class FlatModel(nn.Module):
         lr_scales = [1.0, *(group.lr_scale for group in apart)]
         teachers = [module for module in objective.modules() if isinstance(module, Teacher)]
 
-        alike: dict[tuple[int, bool, tuple[Teacher, ...]], dict[str, Tensor]] = defaultdict(dict)
+        alike: dict[tuple[int, bool, tuple[Teacher, ...]], dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in objective.named_parameters():
             if parameter.requires_grad:
                 decays = parameter.dim() > 1 and "token" not in name.rpartition(".")[2]
