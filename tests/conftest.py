@@ -15,12 +15,18 @@ for inherited in ("SSL3D_WORKSPACE", "SSL3D_PLUGINS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(inherited, None)
 
 
+def pytest_configure(config):
+    # DeepSpeed and the commands take any GPU that they see, and all but the `gpu` tests expect a CPU.
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `pytest -m gpu`")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
 

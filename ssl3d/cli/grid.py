@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ssl3d.cli.command import Assignments, Reply, Rerun, command, table
+from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _Launcher = Annotated[Literal["auto", "local", "slurm"], typer.Option(help="auto is SLURM where it answers.")]
 _Cluster = Annotated[str, typer.Option(metavar="NAME_OR_FILE", help="What jobs ask SLURM for.")]
-_Launched = Annotated[str | None, typer.Option(metavar="NAME", help="Only this ablation's runs.")]
+_Launched = Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Only this ablation's runs.")]
 _MOST_COLUMNS = 6
 
 
@@ -65,13 +66,15 @@ def grid(
     document |= launch.forecast(scripts=scripts) if dry_run else launch.go(wait=wait)
     rows = document["runs"] = launch.rows()
     ending = [*left_out_lines(document), summary(rows)]
+    if any(run.evaluations and not (run.control or run.is_control) for run in plan.runs.values()):
+        ending.insert(0, "Some runs have no control to measure a gain against. Add `none` to their pretexts.")
 
     if dry_run:
         return Reply(
             document, [status_table(rows), *document.get("scripts", ()), *ending, _forecast(document)]
         )
     if launch.launcher == "slurm" and not wait:
-        ending.append(f"Submitted {document['jobs']} jobs. Follow them with `ssl3d status` and `ssl3d ui`.")
+        ending.append(f"Submitted {counted(document['jobs'], 'job')}. See `ssl3d status` and `ssl3d ui`.")
         if document["left"]:
             ending.append(
                 f"The queue has no room for {document['left']} more. Launch again later, or --wait."
@@ -86,10 +89,12 @@ def grid(
 def _forecast(document: dict[str, Any]) -> str:
     from rich.filesize import decimal
 
-    where = f"in {document['arrays']} arrays" if "arrays" in document else "on this machine"
+    where = f"in {counted(document['arrays'], 'array')}" if "arrays" in document else "on this machine"
+    waiting = ", without what is waiting" if document["waiting"] else ""
     return (
-        f"Would start {document['jobs']} jobs {where}. Estimate for full-size networks on H100s: "
-        f"{document['gpu_hours']:,.1f} GPU hours, and {decimal(round(document['disk_bytes']))} of disk."
+        f"Would start {counted(document['jobs'], 'job')} {where}. With full-size networks on H100s, "
+        f"they would take about {document['gpu_hours']:,.1f} GPU hours and "
+        f"{decimal(round(document['disk_bytes']))} of disk{waiting}."
     )
 
 
@@ -171,7 +176,9 @@ def cancel(
 
     count = control.cancel(workspace, runs or (), ablation)
     document = survey(workspace, ablation)
-    return Reply({"cancelled": count, **document}, [f"Cancelled {count} jobs.", summary(document["runs"])])
+    return Reply(
+        {"cancelled": count, **document}, [f"Cancelled {counted(count, 'job')}.", summary(document["runs"])]
+    )
 
 
 @app.command()

@@ -2,9 +2,11 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
+from ssl3d import __version__
 from ssl3d.cli import bench, data, evaluate, grid, models, pack, pretrain, results, use
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 
@@ -19,6 +21,21 @@ for commands in (grid, pretrain, evaluate, results, use, models, bench):
     app.add_typer(commands.app)
 data.app.add_typer(pack.app)
 app.add_typer(data.app, name="data")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

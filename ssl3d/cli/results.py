@@ -60,7 +60,7 @@ def ui(
 @command
 def report(
     workspace: Workspace,
-    ablation: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all runs.")] = None,
+    ablation: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Default: all runs.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: reports/NAME in the workspace.")
     ] = None,

@@ -13,6 +13,10 @@ app = typer.Typer()
 
 Shapes = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER...", help="Meshes or point clouds.")]
 Up = Annotated[str, typer.Option(metavar="x|y|z", help="The axis that points up in the files.")]
+UpAsPacked = Annotated[
+    str | None,
+    typer.Option(metavar="x|y|z", help="The axis that points up. Default: as the dataset was packed."),
+]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out the files that cannot be read.")]
 
 
@@ -46,7 +50,7 @@ def search(
     query: Annotated[Path, typer.Argument(help="A mesh or point cloud.")],
     within: Annotated[str, typer.Option("--in", metavar="DATASET_OR_FOLDER", help="Where to search.")],
     top: Annotated[int, typer.Option(help="How many shapes to list.")] = 5,
-    up: Up = "y",
+    up: UpAsPacked = None,
     out: Annotated[Path | None, typer.Option(help="A PNG file. Default: in the workspace.")] = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
@@ -73,17 +77,18 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="A CSV file for labels, or a folder for PLY files (./predictions).")
     ] = None,
-    up: Up = "y",
+    up: UpAsPacked = None,
     category: Annotated[str | None, typer.Option(help="For a segmenter. Default: the likeliest.")] = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
     """Classify, segment or colorize shapes."""
-    from ssl3d.inference.inputs import Inputs
+    from ssl3d.inference.inputs import Inputs, up_axis
     from ssl3d.inference.prediction import Predictor
     from ssl3d.inference.writing import write_labels, write_shapes
     from ssl3d.models import open_model
 
     predictor = Predictor(open_model(model, workspace), category)
+    up = up_axis(up, predictor.head["up"])
     if predictor.kind == "classifier":
         rows = write_labels(predictor, Inputs(shapes, up, skip_bad, [workspace.root, out]), out)
     else:

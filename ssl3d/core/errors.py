@@ -31,7 +31,8 @@ class Stopped(BaseException):
 def unknown(kind: str, name: object, valid: Iterable[str]) -> BadInput:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     choices = sorted(valid)
-    nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    in_a_group = [choice for choice in choices if choice.endswith(f".{name}")]
+    nearest = in_a_group or get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     listing = f" Choose from: {', '.join(choices)}." if 0 < len(choices) <= 30 else ""
     return BadInput(f"Unknown {kind} '{name}'.{hint}{listing}")

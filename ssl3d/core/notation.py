@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from ssl3d.core.errors import BadInput
 
@@ -28,12 +29,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _load_yaml(text: str | bytes, origin: str) -> Any:
     try:
-        return _tidy(YAML(typ="base", pure=True).load(text))
+        documents = [found for found in YAML(typ="base", pure=True).load_all(text) if found != ""]
+    except ReaderError:
+        raise BadInput(f"{origin} is not plain text in UTF-8. Save it in that encoding.") from None
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         reason = " ".join(str(getattr(error, "problem", error)).split())
-        raise BadInput(f"{origin}{place} is not valid YAML in UTF-8: {reason}.") from None
+        raise BadInput(f"{origin}{place} is not valid YAML: {reason}.") from None
+    if len(documents) > 1:
+        raise BadInput(f"{origin} holds several YAML documents. Remove the '---' between them.")
+    return _tidy(documents[0]) if documents else None
 
 
 def _tidy(value: Any) -> Any:

@@ -49,7 +49,7 @@ class Registry(Generic[C]):
         if not isinstance(name, str):
             raise BadInput(f"Choose one {self.kind}, as {self.kind}=NAME, from: {', '.join(self)}.")
         if name not in self:
-            raise unknown(self.kind, name, self)
+            raise BadInput(f"{unknown(self.kind, name, self)} One of your own needs SSL3D_PLUGINS.")
         if preset not in PRESETS:
             raise unknown(f"{self.kind} preset", preset, PRESETS)
         settings, variant = self._entries[name]

@@ -33,7 +33,8 @@ def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
     if name in DISTRIBUTIONS:
         raise NotPacked(workspace, name)
     generated = [f"{generator}-{count}" for generator in GENERATORS for count in ("10k", "1m", "endless")]
-    raise unknown("dataset", name, {*stored_names(workspace), *generated, *DISTRIBUTIONS})
+    refusal = unknown("dataset", name, {*stored_names(workspace), *generated, *DISTRIBUTIONS})
+    raise BadInput(f"{refusal} `ssl3d data pack` adds others.")
 
 
 def open_dataset(workspace: Workspace, name: str) -> Dataset:

@@ -49,6 +49,11 @@ class DatasetInfo:
     datasets: list[str]
     """The stored datasets behind it: itself, a mixture's members, or none if it is endless."""
 
+    @property
+    def up(self) -> str:
+        """The up axis of the files that it was packed from, which further files probably share."""
+        return self.origin.get("up", "y")
+
     def require(self, fields: Iterable[str] = (), split: str | None = None) -> None:
         """Refuse fields or a split that the dataset lacks."""
         if missing := sorted(set(fields) - self.fields):
@@ -63,6 +68,7 @@ class DatasetInfo:
 DISTRIBUTIONS = {
     "shapenet55": {"label"},
     "modelnet40": {"label"},
+    "modelnet10": {"label"},
     "modelnet40-fewshot": {"label"},
     "scanobjectnn-bg": {"label"},
     "scanobjectnn-only": {"label"},

@@ -31,6 +31,10 @@ class Encoding(NamedTuple):
     penalty: Tensor | float = 0.0
     """A regulariser that whoever trains the encoder adds to the loss."""
 
+    def at(self, points: Tensor) -> Tensor:
+        """The features of all levels at `points` (B, Q, 3), joined: (B, Q, sum of the level widths)."""
+        return torch.cat([interpolate(points, *level) for level in self.levels], -1)
+
 
 class EncoderSettings(Component):
     patches: PositiveInt = 64
@@ -77,8 +81,8 @@ class Encoder(nn.Module):
 
     def tokens(self, encoding: Encoding, centres: Tensor) -> Tensor:
         """One token for each patch that `encode_patches` was given: (B, G, token_width)."""
-        local = [interpolate(centres, *level) for level in encoding.levels]
-        return torch.cat([*local, encoding.pooled.unsqueeze(1).expand(-1, centres.shape[1], -1)], -1)
+        pooled = encoding.pooled.unsqueeze(1).expand(-1, centres.shape[1], -1)
+        return torch.cat([encoding.at(centres), pooled], -1)
 
     def token_layers(self, patches: Patches) -> list[Tensor]:
         """The patches' tokens after each layer that has them, as targets for latent prediction."""
@@ -86,6 +90,8 @@ class Encoder(nn.Module):
 
     def check(self, points: Tensor) -> None:
         """Refuse what is not a batch of large enough clouds."""
+        if not (torch.is_tensor(points) and points.is_floating_point()):
+            raise BadInput("An encoder takes a tensor of floats. Use torch.as_tensor(points).float().")
         if points.dim() != 3 or points.shape[2] != 3:
             raise BadInput(f"An encoder takes clouds of shape (B, N, 3), not {tuple(points.shape)}.")
         if points.shape[1] < self.settings.fewest_points:

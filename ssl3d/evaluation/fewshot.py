@@ -131,8 +131,8 @@ class FewShot(TrainingTask):
 
     def _too_small(self) -> NotApplicable:
         return NotApplicable(
-            f"'{self.dataset}' lacks {self.ways} classes with {self.shots} training and {self.queries} "
-            f"{self.split} shapes each. Lower ways, shots or queries."
+            f"'{self.dataset}' has fewer than {self.ways} classes with {self.shots} training "
+            f"and {self.queries} {self.split} shapes each. Lower ways, shots or queries."
         )
 
 

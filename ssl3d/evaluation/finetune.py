@@ -92,7 +92,11 @@ class Finetune(TrainingTask):
     def _card(self, trial: Trial) -> ModelCard:
         view = self._preprocessing(trial)
         head = {"classes": trial.classes, "farthest_of": view.farthest_of, "normalised": view.normalised}
-        return ModelCard(trial.model.card.encoder, trial.points, {"kind": "classifier", **head})
+        return ModelCard(
+            trial.model.card.encoder,
+            trial.points,
+            {"kind": "classifier", "up": trial.dataset.info.up, **head},
+        )
 
     def _score(self, trial: Trial, test: Shapes) -> Result:
         from ssl3d.evaluation.figures import draw_confusion

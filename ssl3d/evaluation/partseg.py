@@ -104,7 +104,7 @@ class PartSegmentation(TrainingTask):
         self.fit(trial, Segmentation(segmenter, colorizer, trial.points), shapes, trial.folder, trial.seed)
 
         head = {"kind": "segmenter", "decoder_width": segmenter.decoder.width}
-        head |= {"classes": trial.classes, "class_parts": class_parts}
+        head |= {"classes": trial.classes, "class_parts": class_parts, "up": trial.dataset.info.up}
         card = ModelCard(trial.model.card.encoder, trial.points, head)
         trial.world.on_main(lambda: save_model(trial.folder.model, card, dict(segmenter.named_children())))
 

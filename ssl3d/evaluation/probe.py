@@ -1,5 +1,6 @@
 """The linear SVM and the kNN vote on frozen features (Oyarzun, 2024)."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,9 +27,10 @@ class Probe(Task):
             raise NotApplicable(
                 f"The probe needs training shapes of two classes, and '{self.dataset}' has one."
             )
-        predictions, c = classify(
-            features_of(trial, train), train.labels, features_of(trial, test), trial.seed
-        )
+        known, queries = features_of(trial, train), features_of(trial, test)
+        with warnings.catch_warnings():  # with few shapes a class, scikit-learn suspects a regression
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            predictions, c = classify(known, train.labels, queries, trial.seed)
         metrics = {name: float((guess == test.labels).mean()) for name, guess in predictions.items()}
         return {"metrics": metrics, "svm_c": c, "train_shapes": len(train), "test_shapes": len(test)}
 

@@ -1,7 +1,6 @@
 """An ablation file and the command line, spread out into cells. Every list is an axis."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +8,12 @@ from itertools import product
 from typing import Any
 
 from ssl3d.core.errors import BadInput, unknown
-from ssl3d.core.notation import flatten, read_yaml
+from ssl3d.core.notation import flatten
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import checked_name
 from ssl3d.evaluation import TASKS, task_settings
 from ssl3d.grid.configs import find_config
+from ssl3d.runs.ablations import read_ablation_file
 from ssl3d.runs.outcomes import AXES
 
 MOST_RUNS, MOST_EVALUATIONS = 10_000, 200
@@ -55,9 +55,7 @@ class Ablation:
 
     @classmethod
     def read(cls, name_or_file: str, overrides: Values, only: Values) -> "Ablation":
-        path = find_config("ablation", name_or_file)
-        document = {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")} | read_yaml(path)
-        return cls.parse(document, overrides, only)
+        return cls.parse(read_ablation_file(find_config("ablation", name_or_file)), overrides, only)
 
     @classmethod
     def parse(cls, document: Values, overrides: Values, only: Values) -> "Ablation":

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ssl3d.core.errors import unknown
+from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.notation import merge, read_yaml
 from ssl3d.core.settings import Settings
 from ssl3d.encoders import ENCODERS
@@ -93,6 +93,25 @@ class Cluster(Settings):
         """Cut down to that many ranks, on as few nodes as can share them evenly."""
         per_node = max(count for count in range(1, self.ranks_per_node + 1) if ranks % count == 0)
         return self.replace(nodes=ranks // per_node, gpus=min(self.gpus, per_node))
+
+    def check_against(self, partitions: Sequence[Partition]) -> None:
+        """Refuse a request that SLURM would accept, and then keep waiting for ever."""
+        names = (self.partition or "").split(",")
+        offers = [partition for partition in partitions if partition.name in names]
+        if not offers:
+            raise unknown("partition", self.partition, {partition.name for partition in partitions})
+        wishes = [
+            ("gpus", self.gpus, max(offer.gpus for offer in offers), "GPUs on a node"),
+            ("cpus", self.cpus * self.ranks_per_node, max(offer.cpus for offer in offers), "CPUs on a node"),
+            # A QOS can lift the partition's limit.
+            ("time", 0 if self.qos else self.time, max(offer.minutes for offer in offers), "minutes"),
+        ]
+        for key, asked, most, unit in wishes:
+            if asked > most:
+                raise BadInput(
+                    f"A job asks for {asked} {unit}, and the partition {self.partition} offers {most:g}. "
+                    f"Lower cluster.{key}, or choose another cluster.partition."
+                )
 
     def fitted(self, partitions: Sequence[Partition]) -> Self:
         """Fill in what the file leaves open: a partition with GPUs, and a request within its limits."""

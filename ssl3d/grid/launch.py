@@ -9,6 +9,7 @@ from typing import Any, Literal
 from filelock import FileLock
 
 from ssl3d.core.errors import BadInput, WorkFailed
+from ssl3d.core.wording import counted
 from ssl3d.grid import listing, local, slurm, submission
 from ssl3d.grid.arrays import Array, arrays_of, fitting_ranks
 from ssl3d.grid.batches import Batch, Ticket, jobs_folder, latest_by_key, live_tickets, tickets
@@ -121,9 +122,13 @@ class Launch:
             self._enter()
         if jobs:
             batch = Batch.named(self.workspace, "local", [job.keys for job in jobs])
-            log.info("Running %d jobs here. Ctrl-C stops them, and the same command resumes.", len(jobs))
-            with watching(self.rows) as watch:
-                local.run_here(self.workspace, batch, jobs, self.cluster.parallel, watch)
+            log.info("Running %s here. Ctrl-C saves and stops.", counted(len(jobs), "job"))
+            try:
+                with watching(self.rows) as watch:
+                    local.run_here(self.workspace, batch, jobs, self.cluster.parallel, watch)
+            except KeyboardInterrupt:
+                log.info("Stopped. The same command resumes the grid.")
+                raise
         return len(jobs)
 
     def _refuse_large(self, jobs: Sequence[Job]) -> None:
@@ -144,6 +149,9 @@ class Launch:
             room = max(0, self.cluster.max_jobs - len(live)) if self.cluster.max_jobs else len(jobs)
             arrays = self._arrays(jobs[:room])
             if first:
+                partitions = slurm.partitions(hidden=True)
+                for array in arrays:
+                    array.resources.check_against(partitions)
                 self._enter()
             submitted = submission.submit(self.workspace, arrays, live)
         self.handed_out.update(*(job.keys for job in submitted), *(ticket.keys for ticket in live))

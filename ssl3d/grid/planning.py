@@ -1,5 +1,6 @@
 """From the cells of an ablation to checked runs and evaluations, with their controls."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from ssl3d.grid.ablation import Ablation, Cell, Values, varying_keys
 from ssl3d.runs import Record
 from ssl3d.training import NotApplicable, control_of, plan_run
 from ssl3d.training.planning import CONTROL
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -83,6 +86,9 @@ class Plan:
             key: text if resolved.get(key) is None else resolved[key] for key, text in cell.other_axes.items()
         }
         run = self.runs.setdefault(record.id, PlannedRun(record, axes))
+        if not run.is_control and run.record.settings != record.settings:
+            same = _name(record.name, axes)
+            log.warning("%s is the run %s: what differs does not change the result.", same, run.name)
         for values in cell.evaluations:
             with self._leaving_out(f"{values.get('dataset')}/{values.get('task')}"):
                 evaluation = plan_evaluation(self.workspace, record, values, self.describe)
@@ -101,7 +107,8 @@ class Plan:
         except BadInput as error:
             wants_list = "valid list" in str(error) or "valid tuple" in str(error)
             hint = " In an ablation a list is an axis, so write one list as [[1, 2]]." * wants_list
-            raise BadInput(f"{error}{hint} (In {name}.)") from None
+            place = "" if "(In " in str(error) else f" (In {name.removeprefix('None/')}.)"
+            raise BadInput(f"{error}{hint}{place}") from None
 
 
 def tell_controls_apart(runs: Iterable[PlannedRun]) -> None:

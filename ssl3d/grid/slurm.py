@@ -83,9 +83,10 @@ class Partition(NamedTuple):
     minutes: float
 
 
-def partitions() -> list[Partition]:
+def partitions(*, hidden: bool = False) -> list[Partition]:
     found = []
-    for line in call("sinfo", "--noheader", "--exact", "--format=%P|%a|%G|%c|%m|%l").splitlines():
+    options = ["--noheader", "--exact", "--format=%P|%a|%G|%c|%m|%l", *["--all"] * hidden]
+    for line in call("sinfo", *options).splitlines():
         name, state, resources, cpus, megabytes, limit = line.split("|")
         gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)", resources)))
         longest = minutes_in(limit) if limit[0].isdigit() else math.inf

@@ -1,10 +1,12 @@
 """Where each run stands, from its own files and the queue."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.batches import Ticket, latest_by_key, tickets
 from ssl3d.grid.causes import cause_of_end
@@ -14,6 +16,8 @@ from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome
 
 Row = dict[str, Any]
 STATES = ("failed", "running", "evaluating", "stopped", "queued", "planned", "done")
+# SLURM's reasons for a wait that will never end.
+_HOPELESS = re.compile("Partition(Config|NodeLimit|TimeLimit)|PerJob|BadConstraints|Invalid")
 
 
 def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[Any]]:
@@ -25,6 +29,12 @@ def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[
             listings.append(read_listing(workspace, name))
     listed = {run.id: run for listing in listings for run in listing.runs}
     jobs = latest_by_key(tickets(workspace))
+    reasons = {job.entry.reason for job in jobs.values() if job.entry and _HOPELESS.search(job.entry.reason)}
+    problems += [
+        f"SLURM will not start some jobs ({reason}). "
+        "Run `ssl3d cancel`, correct the cluster file and launch again."
+        for reason in sorted(reasons)
+    ]
 
     rows = []
     for folder in all_runs(workspace):
@@ -100,7 +110,7 @@ def summary(rows: Sequence[Row]) -> str:
     def tally(noun: str, parts: Sequence[Row]) -> str:
         counts = Counter(part["state"] for part in parts)
         states = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
-        return f"{len(parts)} {noun}{'s' * (len(parts) != 1)}{': ' * bool(parts)}{states}."
+        return f"{counted(len(parts), noun)}{': ' * bool(parts)}{states}."
 
     return (
         f"{tally('run', rows)} {tally('evaluation', [part for row in rows for part in row['evaluations']])}"
@@ -122,9 +132,10 @@ def status_table(rows: Sequence[Row]) -> str:
 def _cells(row: Row) -> list[str]:
     metrics, evaluations = row["metrics"], row["evaluations"]
     rate, left = metrics.get("clouds_per_second"), row.get("seconds_left")
-    # A probe evaluation's score, or else the periodic probe's.
+    # A probe evaluation's score, or else, in brackets, the periodic probe's.
     probes = [value for key, value in metrics.items() if key.endswith("/svm_accuracy")]
-    probe = probes[0] if probes else metrics.get("probe/linear_accuracy")
+    periodic = metrics.get("probe/linear_accuracy")
+    probe = f"{probes[0]:.1%}" if probes else "" if periodic is None else f"({periodic:.1%})"
     done = sum(part["state"] == "done" for part in evaluations)
     reason = row.get("waits_for") if row.get("waits_for") != "None" else None
     return [
@@ -134,7 +145,7 @@ def _cells(row: Row) -> list[str]:
         f"{row['step']}/{row['steps']}" if "step" in row else "",
         f"{rate:,.0f}" if rate else "",
         "" if left is None else str(timedelta(seconds=round(left))),
-        "" if probe is None else f"{probe:.1%}",
+        probe,
         f"{done}/{len(evaluations)}" if evaluations else "",
         row["cause"] or ("collapsed" if row.get("collapsed") else reason or ""),
     ]

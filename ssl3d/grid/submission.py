@@ -21,6 +21,7 @@ from submitit.core.utils import FailedJobError
 import ssl3d
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import atomically
+from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid import slurm
 from ssl3d.grid.arrays import PYTHON, Array, frozen_code
@@ -110,13 +111,17 @@ def _submit_array(workspace: Workspace, array: Array, ids: dict[str, str]) -> bo
     for job, handle in zip(array.jobs, handles, strict=True):
         followers[":".join(sorted({ids[key] for key in job.needs if key in ids}))].append(handle.job_id)
         ids.update(dict.fromkeys(job.keys, handle.job_id))
-    for needs, members in followers.items():
-        if needs:
-            slurm.call("scontrol", "update", f"JobId={','.join(members)}", f"Dependency=afterany:{needs}")
     number = handles[0].job_id.partition("_")[0]
-    slurm.call("scontrol", "release", number)
+    try:
+        for needs, members in followers.items():
+            if needs:
+                slurm.call("scontrol", "update", f"JobId={','.join(members)}", f"Dependency=afterany:{needs}")
+        slurm.call("scontrol", "release", number)
+    except WorkFailed as error:
+        slurm.cancel([number])  # or a corrected launch would wait for it
+        raise WorkFailed(f"{error}. Check the cluster file, and launch again.") from None
     batch.released.touch()
-    log.info("Submitted %s: %d to %s.", number, len(handles), array.jobs[0].kind)
+    log.info("Submitted %s to %s, as job %s.", counted(len(handles), "task"), array.jobs[0].kind, number)
     return True
 
 

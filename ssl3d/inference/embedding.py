@@ -84,8 +84,7 @@ def _embed_points(model: Model, inputs: Inputs, scratch_folder: Path | None) -> 
             for points in clouds.to(device).float().split(8):
                 encoding = encoder(points)
                 pooled.append(finite(encoding.pooled).cpu().numpy())
-                local = encoder.tokens(encoding, points)[..., : -encoder.pooled_width]
-                file.write(finite(local).cpu().numpy().tobytes())
+                file.write(finite(encoding.at(points)).cpu().numpy().tobytes())
             upright = denormalised(clouds, batch) if view.normalised else clouds.double()
             places.append(upright.numpy() @ to_y_up.T)
         file.flush()

@@ -1,5 +1,6 @@
 """The shapes that a user gives, and the device that works on them."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -22,11 +23,19 @@ Given = str | Path | np.ndarray | torch.Tensor | Iterable[Any]
 """Files and folders, or arrays (N, 3): one, or several."""
 Place = Workspace | str | Path | None
 
+log = logging.getLogger(__name__)
 _CLOUDS_AT_ONCE = 64
 
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def up_axis(given: str | None, packed: str) -> str:
+    """Unless told otherwise, new files stand like those that a dataset was `packed` from."""
+    if given is None and packed != "y":
+        log.info("Taking %s as up, as in the packed files. --up changes that.", packed.upper())
+    return given or packed
 
 
 class Inputs:

@@ -13,7 +13,7 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, best_device
+from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, best_device, up_axis
 from ssl3d.models import Model, open_model
 
 
@@ -32,17 +32,20 @@ def predict(
     model: str | Path,
     shapes: Given,
     *,
-    up: str = "y",
+    up: str | None = None,
     category: str | None = None,
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Prediction]:
-    """A prediction for each of the files, folders' files or arrays (N, 3), whose `up` axis is x, y or z.
+    """A prediction for each of the files, folders' files or arrays (N, 3).
 
+    Their `up` axis is x, y or z: by default the one that the model's training files were packed with.
     A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
     """
     predictor = Predictor(open_model(model, workspace), category)
-    return list(predictor(Inputs(shapes, up, skip_bad, [Workspace.at(workspace).root])))
+    return list(
+        predictor(Inputs(shapes, up_axis(up, predictor.head["up"]), skip_bad, [Workspace.at(workspace).root]))
+    )
 
 
 class Predictor:

@@ -6,11 +6,11 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import open_dataset, stored_names
+from ssl3d.data import describe, open_dataset, stored_names
 from ssl3d.evaluation.features import most_similar
 from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.inference.embedding import embed_pooled
-from ssl3d.inference.inputs import Given, Inputs, Place
+from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.inference.outputs import check_output
 from ssl3d.inference.shelves import FolderShelf, Match, SplitShelf
 from ssl3d.models import open_model
@@ -25,17 +25,19 @@ def search(
     within: str | Path,
     *,
     top: int = 5,
-    up: str = "y",
+    up: str | None = None,
     picture: str | Path | None = None,
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Match]:
     """The `top` shapes of a dataset or folder that are most like one `query`, best first.
 
-    `up` is the up axis of the query and of a folder's files. The features of `within` are kept in the
-    workspace's cache, so only the first search is slow.
+    `up` is the up axis of the query and of a folder's files: by default the one that the dataset was packed
+    with, else y. The features of `within` are cached in the workspace, so only the first search is slow.
     """
     workspace = Workspace.at(workspace)
+    in_folder = _is_folder(workspace, within)
+    up = up_axis(up, "y" if in_folder else describe(workspace, str(within)).up)
     opened, asked = open_model(model, workspace), Inputs(query, up)
     if len(asked) != 1:
         raise BadInput(f"The query holds {len(asked)} shapes. Give one.")
@@ -47,7 +49,7 @@ def search(
 
     view = Preprocessing.of(opened.card)
     shelves: list[FolderShelf | SplitShelf]
-    if _is_folder(workspace, within):
+    if in_folder:
         files = Inputs(within, up, skip_bad, [workspace.root])
         shelves = [FolderShelf(workspace, opened, view, Path(within), files)]
     else:

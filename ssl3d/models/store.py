@@ -21,7 +21,7 @@ from ssl3d.runs import Folder, find_folder
 
 FORMAT = 1
 WEIGHTS, CARD = "model.safetensors", "model.json"
-_REMEDY = "Restore it from a copy, or make it again."
+_REMEDY = "Restore it from a copy, or repeat the command that made it with --rerun."
 _PREPROCESSING = {"up": "y", "centre": "mean of the points", "scale": "farthest point at distance 1"}
 
 
@@ -53,11 +53,17 @@ class Model:
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
+        return safetensors.torch.load(self._content())
+
+    def verify(self) -> None:
+        self._content()
+
+    def _content(self) -> bytes:
         path = self.folder / WEIGHTS
         content = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(content).hexdigest() != self.sha256:
             raise Damaged(f"{path} is missing or damaged: its hash is not that in {CARD}. {_REMEDY}")
-        return safetensors.torch.load(content)
+        return content
 
     def load(self, name: str, module: nn.Module) -> None:
         """Copy the stored module `name` into `module`, which must have exactly its tensors."""
@@ -144,6 +150,8 @@ def _locate(model: str | Path, workspace: Workspace) -> Path:
         return path.resolve()
     owner = Folder(path.resolve()) if path.is_dir() else find_folder(workspace, str(model))
     if not (owner.model / CARD).exists():
+        if owner.result() and not owner.record().run:
+            raise Damaged(f"{owner.model} is missing. {_REMEDY}")
         raise BadInput(f"{owner.path} holds no model. A run has one once it is done: see `ssl3d status`.")
     return owner.model
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder, Encoding
-from ssl3d.geometry import interpolate, nearest_neighbours, random_indices, take
+from ssl3d.geometry import nearest_neighbours, random_indices, take
 from ssl3d.layers import Linear
 from ssl3d.pretexts.masks import cells
 from ssl3d.pretexts.views import View
@@ -61,5 +61,5 @@ class RegionAgreement(nn.Module):
         return -(cosine.mean(0) * weights.squeeze(-1)).sum()
 
     def _project(self, encoding: Encoding, regions: Regions) -> Tensor:
-        features = torch.cat([interpolate(regions.points, *level) for level in encoding.levels], -1)
+        features = encoding.at(regions.points)
         return self.projector(regions.members / regions.members.sum(-1, keepdim=True).clamp(min=1) @ features)

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_gather_tensor  # the form that compiles
+from torch.distributed._functional_collectives import all_reduce  # the form that compiles
 
 
 def whole_batch(rows: Tensor) -> Tensor:
@@ -16,6 +16,7 @@ def whole_batch(rows: Tensor) -> Tensor:
     if ranks == 1:
         return rows
     fixed = rows.detach()
-    parts = list(all_gather_tensor(fixed.contiguous(), 0, dist.group.WORLD).chunk(ranks))  # type: ignore[arg-type]
+    own = torch.stack([fixed * (rank == dist.get_rank()) for rank in range(ranks)])
+    parts = list(all_reduce(own, "sum", dist.group.WORLD).unbind())  # type: ignore[arg-type]
     parts[dist.get_rank()] = fixed + ranks * (rows - fixed)
     return torch.cat(parts)

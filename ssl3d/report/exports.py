@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 
 from ssl3d.core.spreadsheets import as_text
@@ -71,6 +72,7 @@ def _latex_table(table: Table) -> str:
     lines = [
         r"\begin{table}\centering\small",
         rf"\caption{{{_tex(table.evaluation.title)}: {_tex(table.metric)}. {_TEX_KEY}}}",
+        rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', f'{table.evaluation.title} {table.metric}')}}}",
         r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.9\textheight}",
         rf"\begin{{tabular}}{{ll{'c' * (1 + len(table.columns))}}}",
         r"\toprule",

@@ -102,6 +102,10 @@ def read_study(workspace: Workspace, ablation: str | None) -> Study:
     study.gaps += [Gap(x.name, "not applicable", x.reason) for x in listing.not_applicable]
     study.arms = form_arms([member.run for member in members])
     study.evaluations = _collect(members, study.arms)
+    if study.evaluations and not any(arm.is_control for arm in study.arms):
+        study.gaps.append(
+            Gap("The untrained control", "not asked for", "Add `none` to the pretexts to see gains.")
+        )
     if ablation:  # a shared control also carries the evaluations of other ablations
         asked = {x.name for listed in listing.runs for x in listed.evaluations}
         study.evaluations = [

@@ -8,6 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ssl3d.core.files import atomically
+from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.report import charts, figures
 from ssl3d.report.arms import grouped
@@ -15,12 +16,14 @@ from ssl3d.report.cost import arm_costs, total_hours
 from ssl3d.report.exports import as_csv, as_latex
 from ssl3d.report.study import Study, read_study
 from ssl3d.report.tables import Table, budget, tables_of
+from ssl3d.runs.ablations import read_listing
 
 log = logging.getLogger(__name__)
 
 
 def write_report(workspace: Workspace, ablation: str | None = None, out: Path | None = None) -> Path:
     """The page on one ablation, or on all runs. `scores.csv` and `tables.tex` are written beside it."""
+    ablation = ablation and read_listing(workspace, ablation).name
     study = read_study(workspace, ablation)
     sections = [tables for evaluation in study.evaluations if (tables := tables_of(evaluation))]
     tables = [table for section in sections for table in section]
@@ -48,7 +51,7 @@ def _page(title: str, study: Study, sections: list[list[Table]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(budget=budget, frame=charts)
+    templates.globals.update(budget=budget, counted=counted, frame=charts)
     return templates.get_template("page.html").render(
         title=title,
         written=f"{datetime.now():%Y-%m-%d %H:%M}",

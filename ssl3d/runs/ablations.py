@@ -1,5 +1,6 @@
 """Which runs and evaluations belong to each launched ablation."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from ssl3d.core.errors import Damaged, unknown
 from ssl3d.core.files import read_document, write_document
+from ssl3d.core.notation import read_yaml
 from ssl3d.core.workspace import Workspace, checked_name
 
 FORMAT = 1
@@ -48,7 +50,15 @@ def ablation_names(workspace: Workspace) -> list[str]:
     return sorted(path.stem for path in workspace.ablations.glob("*.json"))
 
 
+def read_ablation_file(path: Path) -> dict[str, Any]:
+    """Its content. Unless that has a `name`, the file's stands in."""
+    return {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")} | read_yaml(path)
+
+
 def read_listing(workspace: Workspace, name: str) -> Listing:
+    """Of the ablation that has this name, or that was launched from this file."""
+    if Path(name).suffix in (".yaml", ".yml") and Path(name).is_file():
+        name = str(read_ablation_file(Path(name))["name"])
     path = _file(workspace, name)
     if not path.exists():
         raise unknown("launched ablation", name, ablation_names(workspace))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,9 @@ def _deepspeed_plugin(stage: int) -> DeepSpeedPlugin:
         import deepspeed
     finally:
         logging.disable(logging.NOTSET)
+    # Neither its doubts about our optimiser nor its use of deprecated calls is the user's concern.
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)
 
     # On a CPU it would spend a minute compiling this operator, which training does not need.
     # Assigned whole, since reading the table would probe the compilers for every operator.

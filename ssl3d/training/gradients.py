@@ -67,7 +67,7 @@ class Gradients:
             forward = torch.compile(self.objective.forward, fullgraph=True, dynamic=False, options=options)
             self.compute = lambda batch: self._differentiate(forward, batch)
             # By default the backward pass is traced under autocast, even that of the fp32 parts.
-            with tracing.patch({"backward_pass_autocast": "off"} if self.device.type == "cuda" else {}):
+            with tracing.patch(backward_pass_autocast="off"):
                 _check("compiled", self(batch, seed=0), eager, max(2 * redrawing, 3 * rounding))
         if graph:
             launched = self(batch, seed=0)

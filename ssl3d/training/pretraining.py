@@ -9,8 +9,8 @@ import torch
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import Share, Source, open_source
-from ssl3d.models import ModelCard, save_model
+from ssl3d.data import Share, Source, describe, open_source
+from ssl3d.models import ModelCard, open_model, save_model
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
 from ssl3d.training.job import perform
@@ -39,7 +39,9 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
             _learn(run, workspace, folder, world)
         return world.on_main(lambda: _summarise(folder))
 
-    return perform(workspace, record, work, rerun=rerun)
+    result = perform(workspace, record, work, rerun=rerun)
+    join(workspace).on_main(lambda: open_model(Folder.of(workspace, record).path).verify())
+    return result
 
 
 def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World) -> None:
@@ -61,7 +63,9 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
             monitor=monitor,
         )
         world.on_main(lambda: _draw(pretext, source, folder, world))
-    card = ModelCard(encoder=run.encoder, points=run.cloud_points, head=pretext.head_card())
+    if head := pretext.head_card():
+        head["up"] = describe(workspace, run.dataset).up
+    card = ModelCard(encoder=run.encoder, points=run.cloud_points, head=head)
     world.on_main(lambda: save_model(folder.model, card, pretext.kept_modules()))
 
 

@@ -1,6 +1,7 @@
 """How an objective is optimised, and by which engine."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -50,6 +51,11 @@ class TrainSettings(Settings):
         if values.get("steps") is not None or values.get("epochs") is not None:
             recipe = {**recipe, "steps": None, "epochs": None}
         return cls.parse({**recipe, **values}, "train")
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _allow_an_exponent(cls, steps: Any) -> Any:
+        return float(steps) if re.fullmatch(r"[\d.]+e\d", str(steps)) else steps
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -17,7 +17,7 @@ CLEAN = "encoder: [a, b]\ntrain:\n  lr: 1e-3\ndataset: 007\n"
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        f"---\n# año\n{CLEAN}\n\n".encode(),
+        f"---\n# año\n{CLEAN}\n---\n".encode(),
         CLEAN.replace("\n", "  \n").strip().encode(),
         b'{"encoder": ["a", "b"], "train": {"lr": 1e-3}, "dataset": "007"}',
         b"encoder:\n- a\n- b\ntrain: {<<: {lr: 1e-3}}\ndataset: '007'",
@@ -41,6 +41,7 @@ def test_yaml_reads_alike_however_it_was_saved(tmp_path, saved):
         (b"a: \xe9\n", "UTF-8"),
         (b"", "key: value"),
         (b"- a", "key: value"),
+        (b"a: 1\n---\nb: 2", "several YAML documents"),
     ],
 )
 def test_bad_yaml_names_its_fault(tmp_path, saved, message):

@@ -69,6 +69,15 @@ def test_however_a_launch_ends_no_process_stays_and_no_work_is_lost(
         assert Path(first["path"], "checkpoints", f"{first['step']:09}.safetensors").exists()
 
 
+def test_the_file_names_its_ablation_in_every_command(cli, ablation):
+    _, _, file, *_ = launch = ablation()
+    cli(*launch, "engine=[ddp,deepspeed]")
+    assert len(cli("status", "--ablation", file)["runs"]) == 1
+    report = Path(cli("report", "--ablation", file)["path"])
+    assert report.parent.name == "trial"
+    assert "Add `none`" in report.read_text()
+
+
 def test_two_launches_at_once_do_the_work_once(cli, spawn, ablation):
     launch = ablation(train={"steps": 100, "batch_size": 4}, evaluate=[])
     for launcher in [spawn(*launch), spawn(*launch)]:

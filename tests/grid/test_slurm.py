@@ -209,3 +209,18 @@ def test_a_broken_set_up_line_is_the_cause(slurm, ablation, cli):
     (run,) = cli("status")["runs"]
     assert run["state"] == "failed"
     assert "no-such-module: command not found" in run["cause"]
+
+
+def test_a_request_that_could_never_start_is_refused_or_named(slurm, ablation, cli, workspace, until):
+    slurm.start(conf="PartitionName=short Nodes=ALL MaxTime=60")
+    for settings, remedy in [
+        (["cluster.partition=mian"], "Did you mean 'main'"),
+        (["cluster.cpus=64"], "Lower cluster.cpus"),
+        (["cluster.gpus=1"], "Lower cluster.gpus"),
+        (["cluster.partition=short", "cluster.time=48:00:00"], "offers 60"),
+    ]:
+        assert remedy in cli(*ablation("slurm"), *settings, status=2)
+    assert not workspace.runs.exists()
+
+    cli(*ablation("slurm"), "cluster.partition=short", "cluster.options.time=48:00:00")
+    assert "PartitionTimeLimit" in until(lambda: cli("status")["problems"])[0]

@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 import ssl3d
 from ssl3d.core.errors import BadInput
 from ssl3d.data import open_dataset
+from ssl3d.encoders import ENCODERS
 
 
 def test_files_get_the_features_of_their_packed_clouds(cli, workspace, models, folder, tmp_path):
@@ -37,6 +38,14 @@ def test_per_point_features_stand_in_the_files_own_coordinates(cli, models, fold
         assert arrays["features"] == pytest.approx(
             ssl3d.embed(models.classifier, folder, up=up).features, abs=1e-5
         )
+
+
+@pytest.mark.parametrize("encoder", list(ENCODERS))
+def test_every_encoder_gives_a_feature_for_each_point(cli, folder, encoder):
+    run = cli("pretrain", f"encoder={encoder}", "encoder.preset=tiny", "pretext=none", "points=64")["path"]
+    features = ssl3d.embed(run, folder, per_point=True).point_features
+    assert features.shape == (3, 64, sum(ssl3d.load_encoder(run).level_widths))
+    assert features[0].std(0).any()
 
 
 def test_bad_files_are_named_together_or_skipped(cli, models, folder):

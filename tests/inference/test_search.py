@@ -65,3 +65,23 @@ def test_bad_requests_are_refused(cli, models, folder):
     assert "no file or folder" in cli(*search, folder / "b.xyz", "--in", folder / "absent", status=2)
     assert "Unknown dataset" in cli(*search, folder / "b.xyz", "--in", "absent", status=2)
     assert "1 or more" in cli(*search, folder / "b.xyz", "--in", folder, "--top", 0, status=2)
+
+
+def test_new_files_stand_like_the_packed_ones(cli, models, folder):
+    for name, axis in (("along x", 0), ("along z", 2)):
+        (folder / "rods" / name).mkdir(parents=True)
+        for seed in range(6):
+            rod = np.random.default_rng(seed).uniform(-1, 1, (99, 3)) * np.roll([1, 0.1, 0.1], axis)
+            np.save(folder / "rods" / name / f"{seed}.npy", rod)
+    cli("data", "pack", folder / "rods", "--name", "rods", "--up", "z")
+    query = folder / "rods" / "along z" / "0.npy"
+
+    best = cli("search", models.classifier, query, "--in", "rods")["matches"][0]
+    assert (best["name"], best["similarity"]) == ("along z/0.npy", pytest.approx(1))
+    recipe = "train.steps=60", "train.batch_size=8", "train.lr=0.01"
+    tuned = cli("evaluate", models.encoder, "task=finetune", "dataset=rods", *recipe)["path"]
+    assert (
+        ssl3d.predict(tuned, query)
+        == ssl3d.predict(tuned, query, up="z")
+        != ssl3d.predict(tuned, query, up="y")
+    )

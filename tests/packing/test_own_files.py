@@ -61,6 +61,15 @@ def test_an_unclear_folder_is_refused(cli, source, names, cause):
     assert cause in cli("data", "pack", source, "--name", "own", status=2)
 
 
+def test_files_beside_the_class_folders_are_listed_together_or_skipped(cli, source):
+    write(source, ["car/a", "bus/b", "loose"])
+    (source / "parts list.csv").write_text("name,price")
+    message = cli("data", "pack", source, "--name", "own", status=2)
+    assert "loose.npy" in message and "parts list.csv" in message
+    answer = cli("data", "pack", source, "--name", "own", "--skip-bad")
+    assert (answer["splits"], answer["classes"]) == ({"train": 2}, ["bus", "car"])
+
+
 def test_folders_need_not_be_classes(cli, source):
     write(source, ["monday/a", "b"])
     answer = cli("data", "pack", source, "--name", "own", "--no-classes", "--test-fraction", 0)

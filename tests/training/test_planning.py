@@ -37,7 +37,7 @@ def test_the_schedules():
     "values",
     [
         {"train.lr": "1e-3", "seed": "0", "points": 1024, "encoder.width": "384", "encoder.pooling": "mean"},
-        {"train.steps": 23_438, "train.micro_batch_size": 128},
+        {"train.steps": "2.3438e4", "train.micro_batch_size": 128},
         {"engine": "deepspeed", "engine.zero": 2, "train.graph": False, "train.checkpoint_every": 5},
         {"monitor.every": 0, "encoder.checkpointing": True, "train.log_every": 1},
     ],
@@ -85,6 +85,7 @@ def test_the_control_pools_alike_and_is_shared(plan, workspace):
         ({"dataset": "simpelshape-10k"}, "simpleshape-10k"),
         ({"dataset": "../../etc"}, "../../etc"),
         ({"datset": "x"}, "Did you mean 'dataset'"),
+        ({"lr": "1e-3"}, "Did you mean 'train.lr'"),
         ({"steps": 5}, "Did you mean 'train.steps'"),
         ({"train.step": 5}, "Did you mean 'train.steps'"),
         ({"train": 5}, "group of settings"),

@@ -155,6 +155,17 @@ def test_a_damaged_document_is_rebuilt_without_training_again(cli, workspace, do
     )
 
 
+def test_a_run_that_lost_its_weights_is_not_reported_as_done(cli, workspace):
+    words = [*BYOL, "train.steps=2"]
+    cli("pretrain", *words)
+    model = folder_of(workspace, words).model
+    (model / "model.safetensors").write_bytes(b"")
+    assert "--rerun" in cli("pretrain", *words, status=1)
+    shutil.rmtree(model)
+    assert "--rerun" in cli("pretrain", *words, status=1)
+    cli("pretrain", *words, "--rerun")
+
+
 def test_formats_of_a_newer_version_are_refused_and_left_alone(cli, workspace, stop_at, monkeypatch):
     words = [*BYOL, "train.steps=4"]
     folder = folder_of(workspace, words)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ssl3d.core.wording import counted
 from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo
 from ssl3d.data.packing.layout import Layout
 from ssl3d.data.packing.own import OWN_FILES
 from ssl3d.data.packing.spool import Record
-from ssl3d.data.readers.clouds import counted
 
 _TURNS = {
     "x": "Turned from X up to Y up.",
@@ -17,7 +17,8 @@ _TURNS = {
 
 def account(layout: Layout, splits: Mapping[str, Sequence[Record]], info: DatasetInfo) -> Iterator[str]:
     records = [record for members in splits.values() for record in members]
-    yield _TURNS[layout.up]
+    if layout.up != "y" or layout.name == OWN_FILES:
+        yield _TURNS[layout.up]
     if layout.published and layout.published != info.splits:
         sizes = ", ".join(f"{count:,} {split}" for split, count in layout.published.items())
         yield f"The published set has {sizes}, so scores on this one are not comparable."

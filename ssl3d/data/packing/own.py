@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
+from typing import NoReturn
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.packing.layout import Layout, single
-from ssl3d.data.readers.clouds import counted
+from ssl3d.core.wording import counted
+from ssl3d.data.packing.layout import Entry, Layout, single
 from ssl3d.data.readers.folders import is_shape, no_shapes, plain_name
 
 OWN_FILES = "files"
@@ -28,10 +29,12 @@ def own_files(root: Path, files: Sequence[Path], with_classes: bool) -> Layout:
         raise no_shapes(root)
     names = [PurePath(plain_name(str(path.relative_to(root)))) for path in shapes]
     splits, folders = _take_splits(root, names)
-    classes = _take_classes(root, names, folders) if with_classes and any(folders) else [""] * len(names)
+    classes = _take_classes(folders) if with_classes and any(folders) else [""] * len(names)
     labels = {name: label for label, name in enumerate(sorted(set(filter(None, classes))))}
     entries = [
         single(path, str(name), labels.get(kind), split, family=str(name.with_suffix("")))
+        if kind or not labels
+        else Entry(path, _refuse_stray)
         for path, name, kind, split in zip(shapes, names, classes, splits, strict=True)
     ]
     title = "SimpleShape files" if published else "a folder of shapes"
@@ -55,16 +58,15 @@ def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], l
     return [None] * len(names), folders
 
 
-def _take_classes(root: Path, names: list[PurePath], folders: list[tuple[str, ...]]) -> list[str]:
-    """Each file's class: its first folder, below any that only wraps the others."""
-    if not all(folders):
-        raise BadInput(
-            f"{root} has class folders, but {names[folders.index(())]} is in none. "
-            "Move every shape into a class folder, or pass --no-classes."
-        )
-    while len({parts[0] for parts in folders}) == 1 and all(len(parts) > 1 for parts in folders):
+def _take_classes(folders: list[tuple[str, ...]]) -> list[str]:
+    """Each file's class: its first folder, below any that only wraps the others. Empty for a stray file."""
+    while len({parts[:1] for parts in folders}) == 1 and all(len(parts) > 1 for parts in folders):
         folders = [parts[1:] for parts in folders]
-    return [parts[0] for parts in folders]
+    return [parts[0] if parts else "" for parts in folders]
+
+
+def _refuse_stray(path: Path) -> NoReturn:
+    raise BadInput("it is in none of the class folders; move it into one, or pass --no-classes")
 
 
 def _passed_over(others: set[Path]) -> list[str]:

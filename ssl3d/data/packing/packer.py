@@ -12,6 +12,7 @@ from statistics import median_high
 from typing import Any
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.info import DatasetInfo
 from ssl3d.data.packing.account import account
@@ -20,7 +21,7 @@ from ssl3d.data.packing.recognise import recognise
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.packing.splits import assign_splits, shuffled_splits
 from ssl3d.data.packing.spool import Record, Spool
-from ssl3d.data.readers.clouds import Findings, counted
+from ssl3d.data.readers.clouds import Findings
 from ssl3d.data.readers.folders import list_files
 from ssl3d.data.readers.parallel import count_workers, map_in_order
 from ssl3d.data.readers.sampling import Cloud, draw, resized
@@ -66,8 +67,8 @@ def pack(
             raise BadInput(" ".join([f"{source} gives no clouds.", *notes]))
         if unsplit := [record for record in records if not record.split]:
             assign_splits(unsplit, settings.test_fraction, settings.seed)
-            held_out = sum(record.split == "test" for record in unsplit)
-            notes.append(f"Drew {held_out:,} of the {len(unsplit):,} shapes without a split for test.")
+            if held_out := sum(record.split == "test" for record in unsplit):
+                notes.append(f"Held out {held_out:,} of {len(unsplit):,} shapes for test, at random.")
         splits = shuffled_splits(records, settings.seed)
         # The median, so that one sparse file does not thin out all the others, nor a dense one pad them.
         points = layout.points or median_high(record.points for record in records)

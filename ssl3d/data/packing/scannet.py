@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.wording import counted
 from ssl3d.data.packing.layout import Entry, Item, Layout, find, read_list
 from ssl3d.data.readers import read_shape
-from ssl3d.data.readers.clouds import counted
 
 POINTS = 4096
 _STRUCTURE = {"wall": 1, "floor": 2, "blinds": 13, "ceiling": 22}  # NYU40 ids

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.wording import counted
 from ssl3d.data.readers.folders import find_shapes, plain_name
 from ssl3d.data.readers.formats import read_shape
 from ssl3d.data.readers.parallel import count_workers, map_in_order
@@ -46,10 +47,6 @@ class Findings:
         if self.dropped:
             notes.append(f"Dropped {counted(self.dropped, 'point')} with a NaN or missing coordinate.")
         return notes + [f"In {counted(count, 'file')}, {doubt}." for doubt, count in self.doubts.items()]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def load_clouds(
