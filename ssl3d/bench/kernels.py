@@ -7,8 +7,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ssl3d.bench.timing import Row, best_device, seconds
+from ssl3d.bench.timing import Row, seconds
 from ssl3d.data import GENERATORS
+from ssl3d.encoders.features import best_device
 from ssl3d.geometry import farthest_points, nearest_neighbours
 
 Peers = Iterator[tuple[str, Callable[[], object]]]

@@ -7,10 +7,11 @@ from itertools import islice
 
 import torch
 
-from ssl3d.bench.timing import Row, best_device, seconds
+from ssl3d.bench.timing import Row, seconds
+from ssl3d.core.allocator import keep_freed_memory
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import GENERATORS, Share, open_source
-from ssl3d.encoders.features import pooled_features
+from ssl3d.encoders.features import best_device, pooled_features
 from ssl3d.training import RunSettings
 
 _BATCH = 128
@@ -19,7 +20,8 @@ _LOADER_STEPS = 200
 
 
 def time_inference(runs: Sequence[RunSettings]) -> list[Row]:
-    """As the probe and `embed` do it: in fp32, from the host's memory and back."""
+    """As the probe and `embed` do it: from the host's memory and back."""
+    keep_freed_memory()
     device, rows = best_device(), []
     clouds = 1024 if device.type == "cuda" else 16
     for run in runs:

@@ -11,10 +11,6 @@ Row = dict[str, Any]
 LEAST_SECONDS = 0.3
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def seconds(work: Callable[[], object], repeats: int | None = None) -> float:
     """The median time of `work`, up to the end of its GPU kernels. The first call is not counted."""
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ssl3d.cli.command import Model, Reply, command, table
+from ssl3d.core.allocator import keep_freed_memory
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
@@ -34,6 +35,7 @@ def embed(
     """Turn shapes into feature vectors."""
     from ssl3d import inference
 
+    keep_freed_memory()
     embedding = inference.embed(
         model, shapes, up=up, per_point=per_point, out=out, skip_bad=skip_bad, workspace=workspace
     )
@@ -57,6 +59,7 @@ def search(
     """Find the shapes most like a query, and draw them."""
     from ssl3d import inference
 
+    keep_freed_memory()
     picture = (out or workspace.root / "pictures" / "searches" / f"{query.stem}.png").resolve()
     matches = inference.search(
         model, query, within, top=top, up=up, picture=picture, skip_bad=skip_bad, workspace=workspace
@@ -87,6 +90,7 @@ def predict(
     from ssl3d.inference.writing import write_labels, write_shapes
     from ssl3d.models import open_model
 
+    keep_freed_memory()
     predictor = Predictor(open_model(model, workspace), category)
     up = up_axis(up, predictor.head["up"])
     if predictor.kind == "classifier":

@@ -11,9 +11,10 @@ import torch
 from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import into_frame
+from ssl3d.encoders.features import best_device
 from ssl3d.evaluation.features import encode, finite
 from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
-from ssl3d.inference.inputs import Given, Inputs, Place, best_device
+from ssl3d.inference.inputs import Given, Inputs, Place
 from ssl3d.inference.outputs import check_output
 from ssl3d.models import Model, open_model
 

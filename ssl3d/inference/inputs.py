@@ -27,10 +27,6 @@ log = logging.getLogger(__name__)
 _CLOUDS_AT_ONCE = 64
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def up_axis(given: str | None, packed: str) -> str:
     """Unless told otherwise, new files stand like those that a dataset was `packed` from."""
     if given is None and packed != "y":

@@ -11,9 +11,10 @@ from torch import Tensor
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame
+from ssl3d.encoders.features import best_device
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, best_device, up_axis
+from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, up_axis
 from ssl3d.models import Model, open_model
 
 

@@ -62,9 +62,14 @@ def read_outcome(folder: Folder, problems: list[str]) -> Outcome | None:
 
 def _record(folder: Folder) -> Record:
     record = folder.record()
-    if not isinstance(record.settings, dict) or not (record.run or record.settings.keys() >= set(AXES)):
+    if not isinstance(record.settings, dict) or not (record.run or _has_axes(record.settings)):
         raise Damaged(f"{folder.file('record')} is damaged. Repeat the command that made it.")
     return record
+
+
+def _has_axes(settings: dict[str, Any]) -> bool:
+    parts = (settings.get(key) for key in ("encoder", "pretext"))
+    return settings.keys() >= set(AXES) and all(isinstance(part, dict) and "name" in part for part in parts)
 
 
 def read_evaluations(run: Folder, preferred: Collection[str], problems: list[str]) -> dict[str, Outcome]:

@@ -1,5 +1,6 @@
 """The life of a run or evaluation: claim its folder, do the work once, and record how it ended."""
 
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ssl3d.core.allocator import keep_freed_memory
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import remove_partials
 from ssl3d.core.workspace import Workspace
@@ -14,7 +16,6 @@ from ssl3d.runs import Folder, Record
 from ssl3d.runs.environment import software
 from ssl3d.training.ranks import World, join
 from ssl3d.training.signals import listening
-from ssl3d.training.tuning import tune_process
 
 Result = dict[str, Any]
 
@@ -29,7 +30,10 @@ def perform(
     """
     world = join(workspace)
     folder = Folder.of(workspace, record)
-    tune_process(world.device, workspace)
+    if world.device.type == "cuda":  # so that a grid compiles each network once
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(workspace.cache / "compiled"))
+    else:
+        keep_freed_memory()
 
     with listening(patient=False), ExitStack() as held:
 

@@ -1,0 +1,51 @@
+"""What a released version stored must open whole in every later one. Never rewrite these workspaces."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ssl3d
+from ssl3d.core.workspace import Workspace
+from ssl3d.training.engine import Engine
+
+STOPPED_RUN = "encoder=pointnet-plain pretext=simsiam dataset=packed train.steps=4 train.batch_size=4"
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("released/*/")), ids=lambda path: path.name)
+def workspace(request, tmp_path):
+    return Workspace.at(shutil.copytree(request.param, tmp_path / "moved"))
+
+
+def test_the_shards_are_whole(cli):
+    for name in ("packed", "generated"):
+        cli("data", "verify", name)
+    assert {row["name"] for row in cli("data", "list")["datasets"]} == {"packed", "generated"}
+
+
+def test_the_grid_is_still_done_and_can_be_compared(cli, workspace):
+    plan = cli("grid", "--ablation", workspace.root / "trial.yaml", "--launcher", "local", "--dry-run")
+    assert (plan["jobs"], [run["state"] for run in plan["runs"]]) == (0, ["done", "done"])
+    assert all("packed/probe/svm_accuracy" in run["metrics"] for run in plan["runs"])
+    assert "packed/probe" in Path(cli("report", "--ablation", "trial")["path"]).read_text()
+    synced = cli("sync")
+    assert (synced["updated"], synced["problems"]) == (3, [])
+
+
+def test_the_models_give_the_same_answers(cli, workspace):
+    (run,) = (run for run in cli("status")["runs"] if run["pretext"] == "byol")
+    stored = np.load(workspace.root / "features.npz")
+    for model in (run["path"], workspace.root / "exported"):
+        features = ssl3d.load_encoder(model)(torch.from_numpy(stored["points"])).pooled
+        torch.testing.assert_close(features, torch.from_numpy(stored["features"]))
+    (classifier,) = Path(run["path"]).glob("evaluations/*/model")
+    assert {answer.label for answer in ssl3d.predict(classifier, stored["points"])} <= {"rod", "slab"}
+
+
+def test_the_checkpoint_resumes(cli, monkeypatch):
+    steps, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda self, at, batches: steps.append(at) or step(self, at, batches))
+    cli("pretrain", *STOPPED_RUN.split(), "encoder.preset=tiny", "pretext.preset=tiny")
+    assert steps == [2, 3]
