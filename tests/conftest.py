@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ for inherited in ("SSL3D_WORKSPACE", "SSL3D_PLUGINS", "MLFLOW_TRACKING_URI"):
 
 
 def pytest_configure(config):
+    # Started in the background, pytest and its children would ignore the Ctrl-C that tests send.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # DeepSpeed and the commands take any GPU that they see, and all but the `gpu` tests expect a CPU.
     if not config.option.markexpr.startswith("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

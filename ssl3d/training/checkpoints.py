@@ -34,6 +34,7 @@ class Checkpoints:
                 save_file(tensors, scratch, metadata)
             except SafetensorError as error:
                 raise WorkFailed(f"Cannot write {self._path(step)}: {error}. Free some space.") from None
+            scratch.chmod(self.folder.stat().st_mode & 0o666)  # safetensors would keep it from a shared group
         for old in self._steps()[2:]:
             self._path(old).unlink()
         # Saving takes at most half a percent of the time.

@@ -129,7 +129,7 @@ def test_episodes_use_only_classes_with_enough_shapes(score, make_dataset, train
     make_dataset(counts={"train": (5, 2, 5), "test": (4, 4, 4)})
     score("fewshot", train=BRIEF, **EPISODES)
     assert all(fold["shapes"]["points"][..., 1].abs().max() < 0.2 for fold in trainings)
-    with pytest.raises(NotApplicable, match="lacks 3 classes"):
+    with pytest.raises(NotApplicable, match="fewer than 3 classes"):
         score("fewshot", train=BRIEF, **EPISODES | {"ways": 3})
 
 

@@ -79,9 +79,7 @@ def test_caps_on_the_queue_leave_the_rest_for_a_later_call(slurm, ablation, cli)
     slurm.wrap("sbatch")
     assert cli(*launch)["left"] == 0
     assert len(slurm.queue()) == 13
-    assert "Invalid partition" in cli(
-        *launch, "seed=9", "cluster.partition=nowhere", "cluster.gpus=0", status=1
-    )
+    assert "Invalid feature" in cli(*launch, "seed=9", "cluster.constraint=nothing", status=1)
 
 
 def test_a_failing_run_holds_up_only_its_own_evaluation(slurm, ablation, cli, tmp_path, workspace):
