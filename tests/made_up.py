@@ -31,6 +31,8 @@ def add_run(
     identity = merge(usual, data, {"train": {"steps": budget, "batch_size": 128, "lr": 0.001}}, hashed or {})
     settings = merge(identity, {"dataset": dataset, "train.graph": True}, unhashed or {})
     del settings["data"]
+    if isinstance(settings["pretext"], str):  # `merge` shortens a group that has only a name
+        settings["pretext"] = {"name": pretext}
     record = Record(digest(identity), f"{encoder}/{pretext}/{dataset}/{seed}", settings, identity=identity)
     folder = Folder.of(workspace, record)
     folder.declare(record)

@@ -26,7 +26,7 @@ def test_a_running_run_shows_its_pace_without_torch(folder, workspace):
     with folder.locked():
         ended = subprocess.run(line, capture_output=True, text=True, check=True)
     assert ended.stdout.splitlines()[1].split() == [
-        *("abc", "dgcnn/byol/d/0", "running", "100/1000", "100", "0:01:30", "50.0%")
+        *("abc", "dgcnn/byol/d/0", "running", "100/1000", "100", "0:01:30", "(50.0%)")
     ]
     assert "torch" not in ended.stderr
 
