@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic_core import from_json
+
 from ssl3d.core.files import atomically
 
 
@@ -36,9 +38,9 @@ class MetricLog:
         """Every whole line `containing` that text. One that is cut short, as by a kill, is left out."""
         entries, wanted = [], containing.encode()
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            with suppress(ValueError, TypeError):
-                if wanted in line:
-                    entries.append(Entry(**json.loads(line)))
+            if wanted in line:
+                with suppress(ValueError, TypeError):
+                    entries.append(Entry(**from_json(line)))  # twice as fast as the standard parser
         return entries
 
     def latest(self) -> dict[str, float]:

@@ -57,7 +57,7 @@ def perform(
         if result := world.on_main(claim):
             return result
         try:
-            with listening(patient=False):
+            with listening(patient=False):  # again, so that an error which a signal caused is no failure
                 result = _within_memory(work, folder, world)
             return world.on_main(lambda: finish(result))
         except Exception as error:
