@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+import shutil
+import sysconfig
 from typing import Annotated, Any, Literal
 
 import typer
@@ -114,7 +116,9 @@ def _publish(workspace: Workspace, document: dict[str, Any]) -> list[str]:
     from ssl3d import report, tracking
 
     where = f"--workspace {shlex.quote(str(workspace.root))}"
-    lines = [f"Compare the runs in MLflow: ssl3d ui {where}"]
+    # After `make demo`, the virtual environment is not on PATH.
+    program = "ssl3d" if shutil.which("ssl3d") else shlex.quote(f"{sysconfig.get_path('scripts')}/ssl3d")
+    lines = [f"Compare the runs in MLflow: {program} ui {where}"]
     try:
         document["report"] = report.write_report(workspace, document["ablation"])
         lines.append(f"Report: {document['report']}")
