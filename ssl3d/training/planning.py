@@ -75,7 +75,7 @@ def plan_run(
     _check_fields(run, data.fields)
     if run.points and run.points > data.points:
         raise BadInput(f"points={run.points}, but '{data.name}' stores {data.points} a cloud. Ask for fewer.")
-    if not data.splits.get("train") and data.datasets:
+    if data.splits and "train" not in data.splits:
         raise BadInput(f"'{data.name}' has no train split, and pretraining reads no other.")
     train = run.train.resolved(data.splits.get("train"))
     run = run.replace(points=min(run.cloud_points, data.points), train=train)

@@ -222,6 +222,23 @@ def test_a_collapsed_representation_is_flagged(tmp_path):
     assert not folder.read("progress")["collapsed"]
 
 
+@pytest.mark.parametrize(
+    "dataset", ["simpleshape-endless", "simpleshape-20+composite-20:3", "composite-endless:2+simpleshape-20"]
+)
+def test_endless_and_mixed_data_train_and_resume_exactly(cli, workspace, stop_at, dataset):
+    words = [
+        *(word for word in BYOL if not word.startswith("dataset")),
+        f"dataset={dataset}",
+        "train.steps=5",
+    ]
+    stop_at(2)
+    cli("pretrain", *words, status=1)
+    cli("pretrain", *words)
+    resumed = ending(folder_of(workspace, words))
+    cli("pretrain", *words, "--rerun")
+    assert ending(folder_of(workspace, words)) == resumed
+
+
 def test_a_dataset_smaller_than_the_batch_trains(cli):
     words = [word for word in BYOL if not word.startswith("dataset")]
     assert cli("pretrain", *words, "dataset=simpleshape-3", "train.steps=2")["metrics"]["skipped_steps"] == 0
