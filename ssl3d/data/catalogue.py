@@ -40,7 +40,7 @@ def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
 def open_dataset(workspace: Workspace, name: str) -> Dataset:
     """A stored dataset, which is generated on first use."""
     info = describe(workspace, name)
-    if info.datasets != [info.name]:
+    if not info.is_single:
         raise BadInput(
             f"'{name}' is endless or mixed, so it serves only for pretraining. "
             "Choose one stored dataset, such as composite-10k."

@@ -50,6 +50,11 @@ class DatasetInfo:
     """The stored datasets behind it: itself, a mixture's members, or none if it is endless."""
 
     @property
+    def is_single(self) -> bool:
+        """Whether it is one set of shards, and so neither endless nor mixed."""
+        return self.datasets == [self.name]
+
+    @property
     def up(self) -> str:
         """The up axis of the files that it was packed from, which further files probably share."""
         return self.origin.get("up", "y")

@@ -1,4 +1,4 @@
-"""How many cores making a dataset may use."""
+"""How many cores ssl3d takes on a machine that it may share."""
 
 import os
 

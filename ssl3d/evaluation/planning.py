@@ -73,7 +73,7 @@ def _plan(
     except NotPacked as missing:
         _check_fields(task, missing.fields)
         raise
-    if data.datasets != [data.name]:
+    if not data.is_single:
         raise BadInput(
             f"'{task.dataset}' is endless or mixed. Evaluate on one dataset, such as composite-10k."
         )

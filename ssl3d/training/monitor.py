@@ -36,7 +36,7 @@ class MonitorSettings(Settings):
 
 
 def _can_be_probed(data: DatasetInfo) -> bool:
-    return "label" in data.fields and list(data.datasets) == [data.name] and data.splits.get("train", 0) >= 4
+    return "label" in data.fields and data.is_single and data.splits.get("train", 0) >= 4
 
 
 class Monitor:

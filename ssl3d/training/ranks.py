@@ -77,7 +77,8 @@ class World:
 def join(workspace: Workspace) -> World:
     """This process's place among the ranks. The first call connects them."""
     environment = os.environ
-    if int(environment.get("WORLD_SIZE", 1)) > 1:
+    by_torchrun = int(environment.get("WORLD_SIZE", 1)) > 1
+    if by_torchrun:
         rank, size, local = (int(environment[key]) for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         rank, size, local = (
@@ -87,7 +88,6 @@ def join(workspace: Workspace) -> World:
         rank, size, local = 0, 1, 0
     world = World(rank, size, _device(local))
     if size > 1 and not dist.is_initialized():
-        by_torchrun = int(environment.get("WORLD_SIZE", 1)) > 1
         connect(world, None if by_torchrun else _meet_under_srun(world, workspace.cache / "ports"))
     return world
 
