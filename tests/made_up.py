@@ -5,7 +5,7 @@ import random
 
 from ssl3d.core.notation import merge
 from ssl3d.core.settings import digest
-from ssl3d.runs import Entry, Folder, Record
+from ssl3d.runs import Folder, LoggedStep, Record
 from ssl3d.runs.ablations import ListedEvaluation, ListedRun, Listing, write_listing
 
 PNG = base64.b64decode(
@@ -45,7 +45,9 @@ def add_run(
 def log_steps(folder, steps):
     began = 1.7e9 + random.randrange(10**6)
     entries = [
-        Entry(step, began + step, {"loss": 1 / step, "lr": 0.001, "probe/linear_accuracy": step / (step + 1)})
+        LoggedStep(
+            step, began + step, {"loss": 1 / step, "lr": 0.001, "probe/linear_accuracy": step / (step + 1)}
+        )
         for step in steps
     ]
     if entries:

@@ -11,8 +11,8 @@ from ssl3d.bench.timing import Row, seconds
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.evaluation import evaluate
-from ssl3d.runs import Entry, Folder
-from ssl3d.training import RunSettings, join, pretrain
+from ssl3d.runs import Folder, LoggedStep
+from ssl3d.training import RunSettings, join_ranks, pretrain
 
 _EAGER_STEPS = 30
 
@@ -51,7 +51,7 @@ def time_step(workspace: Workspace, case: Case) -> Row:
 def time_exchange(workspace: Workspace, case: Case) -> Row:
     """On every rank: a step, and beside it one all-reduce of as many numbers as the gradient has."""
     figures = summarise(_train(workspace, case))
-    world, run = join(workspace), RunSettings.read(case.run)
+    world, run = join_ranks(workspace), RunSettings.read(case.run)
     objective = run.pretext.build(run.encoder.build(), run.cloud_points)
     size = sum(weights.numel() for weights in objective.parameters() if weights.requires_grad)
     gradient = torch.zeros(size, device=world.device)
@@ -67,7 +67,7 @@ def time_exchange(workspace: Workspace, case: Case) -> Row:
     }
 
 
-def summarise(entries: Sequence[Entry]) -> Row:
+def summarise(entries: Sequence[LoggedStep]) -> Row:
     """The rate after the first fifth of a run. It counts only if the loss fell and no step was skipped."""
     metrics = [entry.metrics for entry in entries]
     losses = [logged["loss"] for logged in metrics if "loss" in logged]  # the log leaves out NaN
@@ -85,7 +85,7 @@ def summarise(entries: Sequence[Entry]) -> Row:
     }
 
 
-def _train(workspace: Workspace, case: Case) -> list[Entry]:
+def _train(workspace: Workspace, case: Case) -> list[LoggedStep]:
     run, timed = case.records(workspace)
     # The fast and the eager path are the same run, which would otherwise be done only once.
     pretrain(workspace, run, rerun=True)

@@ -10,7 +10,7 @@ import torch
 from ssl3d.bench.timing import Row, seconds
 from ssl3d.core.allocator import keep_freed_memory
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import GENERATORS, Share, open_source
+from ssl3d.data import GENERATORS, RankSlice, open_source
 from ssl3d.encoders.features import best_device, pooled_features
 from ssl3d.training import RunSettings
 
@@ -33,8 +33,8 @@ def time_inference(runs: Sequence[RunSettings]) -> list[Row]:
 
 
 def time_loader(workspace: Workspace, dataset: str) -> list[Row]:
-    share = Share(seed=0, micro_batch_size=_BATCH, lanes=1, own=range(1), first_step=0)
-    with closing(open_source(workspace, dataset).batches(share, {"points"}, best_device())) as stream:
+    rank_slice = RankSlice(seed=0, micro_batch_size=_BATCH, substreams=1, own=range(1), first_step=0)
+    with closing(open_source(workspace, dataset).batches(rank_slice, {"points"}, best_device())) as stream:
         points = next(stream)[0]["points"].shape[1]
         time = seconds(lambda: sum(1 for _ in islice(stream, _LOADER_STEPS)))
     return [{"dataset": dataset, "points": points, "clouds_per_second": _LOADER_STEPS * _BATCH / time}]

@@ -29,7 +29,7 @@ def bench(workspace: Workspace, settings: Assignments = None, parts: _Parts = No
 
     Example: ssl3d bench --part training encoder=dgcnn pretext=byol train.batch_size=16
     """
-    from ssl3d.bench.parts import benchmark
+    from ssl3d.bench.benchmark import benchmark
     from ssl3d.core.notation import flatten, read_assignments
 
     report = benchmark(workspace, parts or [], flatten(read_assignments(settings or ())))

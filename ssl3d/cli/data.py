@@ -35,18 +35,18 @@ def generate(
     """Store procedural shapes. The same command resumes, or repairs damaged shards."""
     from ssl3d.core.notation import read_assignments
     from ssl3d.data import GENERATORS
+    from ssl3d.data.generated import GeneratedSet, read_count
     from ssl3d.data.generation import generate_dataset
-    from ssl3d.data.recipe import Recipe, read_count
 
     values = read_assignments(settings or [])
     if "name" in values:
         raise BadInput("'name' is not a generator's setting. Name the dataset with --name.")
     if not (shapes := read_count(count)):
         raise BadInput(f"'{count}' is not a number of shapes. Write --count like 500, 10k or 1m.")
-    recipe = Recipe(GENERATORS.resolve(values | {"name": generator}, prefix=""), shapes)
+    generated = GeneratedSet(GENERATORS.resolve(values | {"name": generator}, prefix=""), shapes)
     name = f"{generator}-{count}" if name is None else name
     return stored_reply(
-        workspace, generate_dataset(workspace, name, recipe, replace=replace, workers=workers)
+        workspace, generate_dataset(workspace, name, generated, replace=replace, workers=workers)
     )
 
 

@@ -21,7 +21,7 @@ def pretrain(workspace: Workspace, settings: Assignments = None, rerun: Rerun = 
 
     record = training.plan_run(workspace, read_assignments(settings or ()))
     result = training.pretrain(workspace, record, rerun=rerun)
-    world = training.join(workspace)
+    world = training.join_ranks(workspace)
     path, metrics = Folder.of(workspace, record).path, result["metrics"]
     headline = {name: metrics.get(name) for name in ("loss", "clouds_per_second")}
     document = {"id": record.id, "name": record.name, "path": path, **headline, **result}

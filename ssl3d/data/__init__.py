@@ -4,7 +4,7 @@ from ssl3d.data.catalogue import describe, open_dataset, open_source, stored_nam
 from ssl3d.data.dataset import Dataset
 from ssl3d.data.generators import GENERATORS, ShapeGenerator
 from ssl3d.data.info import Batch, DatasetInfo, NotPacked
-from ssl3d.data.stream import InMemory, Share, Source
+from ssl3d.data.stream import InMemory, RankSlice, Source
 from ssl3d.data.writing import write_dataset
 
 __all__ = [
@@ -14,8 +14,8 @@ __all__ = [
     "DatasetInfo",
     "InMemory",
     "NotPacked",
+    "RankSlice",
     "ShapeGenerator",
-    "Share",
     "Source",
     "describe",
     "open_dataset",

@@ -5,12 +5,12 @@ from ssl3d.core.notation import read_weighted_sum
 from ssl3d.core.workspace import Workspace, checked_name
 from ssl3d.data.dataset import Dataset
 from ssl3d.data.endless import Endless
+from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.generation import generate_dataset
 from ssl3d.data.generators import GENERATORS
 from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo, NotPacked
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.mixture import Mixture, describe_mixture
-from ssl3d.data.recipe import Recipe
 from ssl3d.data.stream import Source
 
 
@@ -28,12 +28,12 @@ def describe(workspace: Workspace, name: str) -> DatasetInfo:
 def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
     if (workspace.datasets / checked_name("a dataset", name)).is_dir():
         return Manifest.load(workspace, name).info(name)
-    if recipe := Recipe.named(name):
-        return recipe.info(name)
+    if generated := GeneratedSet.named(name):
+        return generated.info(name)
     if name in DISTRIBUTIONS:
         raise NotPacked(workspace, name)
-    generated = [f"{generator}-{count}" for generator in GENERATORS for count in ("10k", "1m", "endless")]
-    refusal = unknown("dataset", name, {*stored_names(workspace), *generated, *DISTRIBUTIONS})
+    examples = [f"{generator}-{count}" for generator in GENERATORS for count in ("10k", "1m", "endless")]
+    refusal = unknown("dataset", name, {*stored_names(workspace), *examples, *DISTRIBUTIONS})
     raise BadInput(f"{refusal} `ssl3d data pack` adds others.")
 
 
@@ -45,8 +45,8 @@ def open_dataset(workspace: Workspace, name: str) -> Dataset:
             f"'{name}' is endless or mixed, so it serves only for pretraining. "
             "Choose one stored dataset, such as composite-10k."
         )
-    if not info.stored and (recipe := Recipe.named(info.name)):
-        generate_dataset(workspace, info.name, recipe, repair=False)
+    if not info.stored and (generated := GeneratedSet.named(info.name)):
+        generate_dataset(workspace, info.name, generated, repair=False)
     return Dataset(workspace, info.name)
 
 
@@ -55,6 +55,6 @@ def open_source(workspace: Workspace, name: str) -> Source:
     info, weights = describe(workspace, name), read_weighted_sum(name)
     if len(weights) > 1:
         return Mixture(info, [open_source(workspace, member) for member in weights], list(weights.values()))
-    if not info.datasets and (recipe := Recipe.named(info.name)):
-        return Endless(info.name, recipe)
+    if not info.datasets and (generated := GeneratedSet.named(info.name)):
+        return Endless(info.name, generated)
     return open_dataset(workspace, name)

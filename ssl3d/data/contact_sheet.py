@@ -8,8 +8,8 @@ from ssl3d.core.notation import read_weighted_sum
 from ssl3d.core.pictures import Panel, draw_clouds
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.catalogue import describe, open_dataset
+from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.info import Batch, DatasetInfo
-from ssl3d.data.recipe import Recipe
 from ssl3d.data.shards import BLOCK_CLOUDS
 
 _COLUMNS = 8
@@ -27,7 +27,7 @@ def draw_contact_sheet(workspace: Workspace, name: str, split: str | None, path:
 
 
 def _first_block(workspace: Workspace, info: DatasetInfo, split: str | None) -> Batch:
-    if recipe := Recipe.named(info.name):
+    if recipe := GeneratedSet.named(info.name):
         if recipe.count is None:
             return recipe.generator.batch(BLOCK_CLOUDS, torch.Generator().manual_seed(0))
         if not info.stored:

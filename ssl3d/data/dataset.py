@@ -11,7 +11,7 @@ from ssl3d.data.info import FIELD_TYPES, Batch
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.order import Order
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block
-from ssl3d.data.stream import Finite, Share
+from ssl3d.data.stream import Finite, RankSlice
 
 _INDEXES_KEPT = 512
 
@@ -64,8 +64,8 @@ class Dataset(Finite):
     def name(self, split: str, index: int) -> str:
         return str(self._block(split, ["name"], index // BLOCK_CLOUDS)["name"][index % BLOCK_CLOUDS])
 
-    def order(self, share: Share) -> Order:
-        return Order(self.size, BLOCK_CLOUDS, share.lanes, share.seed)
+    def order(self, rank_slice: RankSlice) -> Order:
+        return Order(self.size, BLOCK_CLOUDS, rank_slice.substreams, rank_slice.seed)
 
     def reader(self, fields: Collection[str], window: int) -> Callable[[list[int]], Batch]:
         self.info.require(fields)

@@ -16,9 +16,9 @@ from rich.progress import track
 from ssl3d.core.errors import Damaged, WorkFailed
 from ssl3d.core.files import remove_partials
 from ssl3d.core.workspace import Workspace
+from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.info import DatasetInfo
 from ssl3d.data.manifest import Manifest
-from ssl3d.data.recipe import Recipe
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_CLOUDS, Block, Shard, shard_file, write_shard
 from ssl3d.data.workers import most_workers
 from ssl3d.data.writing import check_name, claimed, existing_manifest, name_taken, publish
@@ -29,18 +29,18 @@ log = logging.getLogger(__name__)
 def generate_dataset(
     workspace: Workspace,
     name: str,
-    recipe: Recipe,
+    generated: GeneratedSet,
     *,
     replace: bool = False,
     repair: bool = True,
     workers: int | None = None,
 ) -> DatasetInfo:
-    """Store `recipe` under `name`. If it is there already, `repair` makes its damaged shards again."""
-    check_name(name, recipe)
-    info, folder = recipe.info(name), workspace.datasets / name
-    with claimed(workspace, name, recipe.fingerprint) as draft:
+    """Store `generated` under `name`. If it is there already, `repair` makes its damaged shards again."""
+    check_name(name, generated)
+    info, folder = generated.info(name), workspace.datasets / name
+    with claimed(workspace, name, generated.fingerprint) as draft:
         existing = existing_manifest(workspace, name, replace)
-        if existing and existing.fingerprint != recipe.fingerprint:
+        if existing and existing.fingerprint != generated.fingerprint:
             if not replace:
                 raise name_taken(name)
             existing = None
@@ -58,8 +58,8 @@ def generate_dataset(
             classes=info.classes,
             class_parts=info.class_parts,
             origin=dict(info.origin),
-            command=recipe.command,
-            shards=_complete_shards(target, recipe, existing, workers),
+            command=generated.command,
+            shards=_complete_shards(target, generated, existing, workers),
         )
         if manifest != existing:
             manifest.save(target)
@@ -78,16 +78,16 @@ def _check_room(folder: Path, info: DatasetInfo) -> None:
 
 
 def _complete_shards(
-    folder: Path, recipe: Recipe, manifest: Manifest | None, workers: int | None
+    folder: Path, generated: GeneratedSet, manifest: Manifest | None, workers: int | None
 ) -> dict[str, list[Shard]]:
     """Keep the sound shards in `folder`, and make the others."""
     listed = {shard.file: shard for shard in manifest.all_shards} if manifest else {}
 
     def blocks(split: str, start: int) -> Iterator[Block]:
-        for first in range(start, min(start + SHARD_CLOUDS, recipe.splits[split]), BLOCK_CLOUDS):
+        for first in range(start, min(start + SHARD_CLOUDS, generated.splits[split]), BLOCK_CLOUDS):
             if stopping.is_set():
                 raise CancelledError
-            yield recipe.block(split, first)
+            yield generated.block(split, first)
 
     def complete(split: str, start: int) -> Shard:
         path = folder / shard_file(split, start // SHARD_CLOUDS)
@@ -98,11 +98,11 @@ def _complete_shards(
             return write_shard(path, blocks(split, start))
         return shard
 
-    shards: dict[str, list[Shard]] = {split: [] for split in recipe.splits}
+    shards: dict[str, list[Shard]] = {split: [] for split in generated.splits}
     with _thread_pool(workers) as (pool, stopping):
         jobs = [
             (split, pool.submit(complete, split, start))
-            for split, count in recipe.splits.items()
+            for split, count in generated.splits.items()
             for start in range(0, count, SHARD_CLOUDS)
         ]
         console = Console(stderr=True)

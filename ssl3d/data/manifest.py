@@ -6,8 +6,8 @@ from typing import Any
 
 from ssl3d.core.errors import Damaged
 from ssl3d.core.workspace import Workspace
+from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.info import DatasetInfo, command_line
-from ssl3d.data.recipe import Recipe
 from ssl3d.data.shards import Shard, read_sealed, write_sealed
 
 MANIFEST = "manifest.json"
@@ -29,8 +29,8 @@ class Manifest:
 
     @classmethod
     def load(cls, workspace: Workspace, name: str) -> "Manifest":
-        if recipe := Recipe.named(name):
-            remedy = f"Repair it with: {command_line([*recipe.command, '--replace'], workspace, name)}"
+        if generated := GeneratedSet.named(name):
+            remedy = f"Repair it with: {command_line([*generated.command, '--replace'], workspace, name)}"
         else:
             remedy = f"Pack or generate '{name}' again, with --replace."
         document = read_sealed(workspace.datasets / name / MANIFEST, remedy)

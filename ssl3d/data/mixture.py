@@ -10,7 +10,7 @@ import torch
 
 from ssl3d.core.settings import derive_seed, digest
 from ssl3d.data.info import Batch, DatasetInfo
-from ssl3d.data.stream import Pace, Share, Source, Stream
+from ssl3d.data.stream import Pace, RankSlice, Source, Stream
 
 
 def describe_mixture(name: str, members: Sequence[DatasetInfo], weights: Sequence[float]) -> DatasetInfo:
@@ -51,16 +51,18 @@ class Mixture(Source):
     def size(self) -> int | None:
         return self.info.splits.get("train")
 
-    def paced(self, share: Share, pace: Pace, fields: Collection[str], device: torch.device) -> Stream:
+    def paced(
+        self, rank_slice: RankSlice, pace: Pace, fields: Collection[str], device: torch.device
+    ) -> Stream:
         self.info.require(fields)
         with ExitStack() as stack:
             streams = []
             for number, member in enumerate(self._members):
-                own = replace(share, seed=derive_seed(share.seed, "member", number))
+                own = replace(rank_slice, seed=derive_seed(rank_slice.seed, "member", number))
                 stream = member.paced(own, partial(self._taken, number, pace), fields, device)
                 streams.append(stack.enter_context(closing(stream)))
             for step in zip(*streams, strict=True):
-                yield [self._join(lane, fields) for lane in zip(*step, strict=True)]
+                yield [self._join(substream, fields) for substream in zip(*step, strict=True)]
 
     def _taken(self, member: int, pace: Pace, step: int) -> int:
         """A member's pace. Rounding the running total carries fractions of a cloud over to later steps."""

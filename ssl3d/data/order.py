@@ -1,7 +1,7 @@
-"""Which clouds a lane reads, in which order.
+"""Which clouds a substream reads, in which order.
 
-Each epoch puts the blocks in a new order and cuts that row of clouds into one stretch for each lane,
-so a rank reads only its own blocks. A lane shuffles the clouds of a few blocks at a time, a window.
+Each epoch puts the blocks in a new order and cuts that row of clouds into one stretch for each substream,
+so a rank reads only its own blocks. A substream shuffles the clouds of a few blocks at a time, a window.
 Every shuffle has a seed of its own, so any position is found without replaying what came before.
 """
 
@@ -18,26 +18,26 @@ from ssl3d.core.settings import derive_seed
 class Order:
     size: int
     block_clouds: int
-    lanes: int
+    substreams: int
     seed: int
 
     @property
     def window(self) -> int:
-        """How many blocks a lane mixes. A global batch draws on 64 or more."""
-        return max(8, -(-64 // self.lanes))
+        """How many blocks a substream mixes. A global batch draws on 64 or more."""
+        return max(8, -(-64 // self.substreams))
 
-    def indices(self, lane: int, position: int) -> Iterator[int]:
-        """The endless clouds of `lane`, after its first `position`."""
-        for epoch in count((position * self.lanes + lane) // self.size):
-            before = [self._dealt(other, epoch) for other in range(lane + 1)]
-            shares = [self._dealt(other, epoch + 1) - before[other] for other in range(lane + 1)]
-            if shares[lane]:
-                stretch = range(sum(shares[:lane]), sum(shares))
-                yield from self._shuffled(epoch, stretch, skip=max(0, position - before[lane]))
+    def indices(self, substream: int, position: int) -> Iterator[int]:
+        """The endless clouds of `substream`, after its first `position`."""
+        for epoch in count((position * self.substreams + substream) // self.size):
+            before = [self._dealt(other, epoch) for other in range(substream + 1)]
+            shares = [self._dealt(other, epoch + 1) - before[other] for other in range(substream + 1)]
+            if shares[substream]:
+                stretch = range(sum(shares[:substream]), sum(shares))
+                yield from self._shuffled(epoch, stretch, skip=max(0, position - before[substream]))
 
-    def _dealt(self, lane: int, epochs: int) -> int:
-        """How many clouds `lane` has read after whole epochs. Lanes take the odd ones in turn."""
-        return (epochs * self.size - lane + self.lanes - 1) // self.lanes
+    def _dealt(self, substream: int, epochs: int) -> int:
+        """How many clouds `substream` has read after whole epochs. Lanes take the odd ones in turn."""
+        return (epochs * self.size - substream + self.substreams - 1) // self.substreams
 
     def _shuffled(self, epoch: int, stretch: range, skip: int) -> Iterator[int]:
         blocks = self._random(epoch).permutation(-(-self.size // self.block_clouds))
@@ -46,7 +46,7 @@ class Order:
         first, resumed, last = edges.searchsorted([stretch[0], stretch[skip], stretch[-1]], "right") - 1
         for opening in range(resumed - (resumed - first) % self.window, last + 1, self.window):
             places = slice(opening, min(opening + self.window, last + 1))
-            # Shuffling inside blocks too lets a block that two lanes share fall apart anew in each epoch.
+            # Blocks are shuffled inside too, so one that two substreams share is divided anew each epoch.
             clouds = np.concatenate(
                 [
                     block * self.block_clouds + self._random(epoch, block).permutation(size)

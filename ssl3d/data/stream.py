@@ -16,24 +16,24 @@ from ssl3d.data.order import Order
 Device = torch.device | str
 Stream = Generator[list[Batch], None, None]
 Pace = Callable[[int], int]
-"""From a step to the number of clouds that each lane has taken before it."""
+"""From a step to the number of clouds that each substream has taken before it."""
 
 _CLOUDS_AHEAD = 2048
 _MOST_STEPS_AHEAD = 16
 
 
 @dataclass(frozen=True)
-class Share:
-    """A rank's part of a stream. A global batch is `lanes` micro-batches, and the rank reads its `own`."""
+class RankSlice:
+    """A rank's part of a stream. A step takes a micro-batch from each substream; a rank reads its `own`."""
 
     seed: int
     micro_batch_size: int
-    lanes: int = 1
+    substreams: int = 1
     own: range = range(1)
     first_step: int = 0
 
     def spans(self, pace: Pace) -> Iterator[range]:
-        """The positions in a lane that each step takes."""
+        """The positions in a substream that each step takes."""
         return (range(pace(step), pace(step + 1)) for step in count(self.first_step))
 
 
@@ -45,15 +45,19 @@ class Source(ABC):
     def size(self) -> int | None:
         """The clouds in an epoch. None if there is no end to them."""
 
-    def batches(self, share: Share, fields: Collection[str], device: Device = "cpu") -> Stream:
-        """For each step, one micro-batch for each own lane. It never ends, so close it.
+    def batches(self, rank_slice: RankSlice, fields: Collection[str], device: Device = "cpu") -> Stream:
+        """For each step, one micro-batch for each own substream. It never ends, so close it.
 
-        What a lane holds at a step depends neither on `share.own` nor on `share.first_step`.
+        What a substream holds at a step depends neither on `rank_slice.own` nor on `rank_slice.first_step`.
         """
-        return self.paced(share, lambda step: step * share.micro_batch_size, fields, torch.device(device))
+        return self.paced(
+            rank_slice, lambda step: step * rank_slice.micro_batch_size, fields, torch.device(device)
+        )
 
     @abstractmethod
-    def paced(self, share: Share, pace: Pace, fields: Collection[str], device: torch.device) -> Stream:
+    def paced(
+        self, rank_slice: RankSlice, pace: Pace, fields: Collection[str], device: torch.device
+    ) -> Stream:
         """`batches`, of the sizes that `pace` sets. A batch of no clouds has no keys."""
 
 
@@ -61,23 +65,25 @@ class Finite(Source):
     """A source that goes through its clouds once in each epoch."""
 
     @abstractmethod
-    def order(self, share: Share) -> Order: ...
+    def order(self, rank_slice: RankSlice) -> Order: ...
 
     @abstractmethod
     def reader(self, fields: Collection[str], window: int) -> Callable[[list[int]], Batch]:
-        """A function from indices to clouds, for one lane. The indices stay in `window` blocks at a time."""
+        """Return one substream's function from indices to clouds. Those stay in `window` blocks at a time."""
 
-    def paced(self, share: Share, pace: Pace, fields: Collection[str], device: torch.device) -> Stream:
-        order = self.order(share)
-        lanes = [
-            (self.reader(fields, order.window), order.indices(lane, pace(share.first_step)))
-            for lane in share.own
+    def paced(
+        self, rank_slice: RankSlice, pace: Pace, fields: Collection[str], device: torch.device
+    ) -> Stream:
+        order = self.order(rank_slice)
+        substreams = [
+            (self.reader(fields, order.window), order.indices(substream, pace(rank_slice.first_step)))
+            for substream in rank_slice.own
         ]
         steps = (
-            [read(list(islice(indices, len(span)))) if span else {} for read, indices in lanes]
-            for span in share.spans(pace)
+            [read(list(islice(indices, len(span)))) if span else {} for read, indices in substreams]
+            for span in rank_slice.spans(pace)
         )
-        ahead = _CLOUDS_AHEAD // (share.micro_batch_size * len(lanes))
+        ahead = _CLOUDS_AHEAD // (rank_slice.micro_batch_size * len(substreams))
         return _read_ahead(steps, min(max(2, ahead), _MOST_STEPS_AHEAD), device)
 
 
@@ -120,8 +126,8 @@ class InMemory(Finite):
     def size(self) -> int:
         return self._size
 
-    def order(self, share: Share) -> Order:
-        return Order(self.size, self.size, share.lanes, share.seed)
+    def order(self, rank_slice: RankSlice) -> Order:
+        return Order(self.size, self.size, rank_slice.substreams, rank_slice.seed)
 
     def reader(self, fields: Collection[str], window: int) -> Callable[[list[int]], Batch]:
         return lambda indices: {field: self._batch[field][indices] for field in fields}

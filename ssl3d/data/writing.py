@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace, checked_name
+from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.info import FIELD_TYPES, GEOMETRY, DatasetInfo
 from ssl3d.data.manifest import MANIFEST, Manifest
-from ssl3d.data.recipe import Recipe
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block, Shard, shard_file, write_shard
 
 log = logging.getLogger(__name__)
@@ -118,10 +118,10 @@ class _Layout:
         return row | {"name": np.array(name)}
 
 
-def check_name(name: str, recipe: Recipe | None = None) -> None:
-    """Refuse a name that is unsafe, or that stands for a generated set other than `recipe`."""
+def check_name(name: str, generated: GeneratedSet | None = None) -> None:
+    """Refuse a name that is unsafe, or that stands for a generated set other than `generated`."""
     checked_name("a dataset", name)
-    if (meant := Recipe.named(name)) and meant != recipe:
+    if (meant := GeneratedSet.named(name)) and meant != generated:
         raise BadInput(
             f"The name '{name}' is kept for that many '{meant.generator.name}' shapes with the default "
             "settings. Choose another --name."

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ssl3d.encoders.base import Encoder, Encoding, Level
 from ssl3d.geometry import interpolate
-from ssl3d.layers import BatchNorm, Dense, Linear
+from ssl3d.layers import BatchNorm, Linear, LinearNormAct
 
 _DROPOUT = 0.5
 
@@ -40,7 +40,7 @@ class PointDecoder(nn.Module):
             for step, own_width in enumerate(own_widths)
         )
         self.dropout = nn.Dropout(_DROPOUT)
-        self.out = Dense(2 * width, width, bias=False)
+        self.out = LinearNormAct(2 * width, width, bias=False)
 
     def forward(self, points: Tensor, encoding: Encoding) -> Tensor:
         """The clouds (B, N, 3) and their encoding -> (B, N, width)."""

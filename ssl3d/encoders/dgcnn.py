@@ -9,7 +9,16 @@ from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
 from ssl3d.geometry import nearest_neighbours
-from ssl3d.layers import Dense, EdgeDense, full_precision, in_chunks, linear, max_over, recomputed, widened
+from ssl3d.layers import (
+    EdgeLinearNormAct,
+    LinearNormAct,
+    full_precision,
+    in_chunks,
+    linear,
+    max_over,
+    recomputed,
+    widened,
+)
 
 _SLOPE = 0.2
 
@@ -37,7 +46,7 @@ class EdgeConv(nn.Module):
 
     def __init__(self, in_width: int, out_width: int) -> None:
         super().__init__()
-        self.edge = EdgeDense(2 * in_width, out_width, bias=False, slope=_SLOPE)
+        self.edge = EdgeLinearNormAct(2 * in_width, out_width, bias=False, slope=_SLOPE)
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         of_difference, of_centre = self.edge.linear.weight.chunk(2, 1)
@@ -50,7 +59,7 @@ class Pooling(nn.Module):
 
     def __init__(self, in_width: int, out_width: int) -> None:
         super().__init__()
-        self.wide = Dense(in_width, out_width, bias=False, slope=_SLOPE)
+        self.wide = LinearNormAct(in_width, out_width, bias=False, slope=_SLOPE)
 
     def forward(self, *outputs: Tensor) -> Tensor:
         if self.training:

@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
 from ssl3d.geometry import farthest_points, nearest_neighbours, take
-from ssl3d.layers import Dense, EdgeDense, edge_moments, in_chunks, linear, max_over, recomputed, widened
+from ssl3d.layers import (
+    EdgeLinearNormAct,
+    LinearNormAct,
+    edge_moments,
+    in_chunks,
+    linear,
+    max_over,
+    recomputed,
+    widened,
+)
 
 # Each stage's width as a multiple of the embedding's, and its residual blocks on each side of the pooling.
 _STAGES = ((2, 2), (4, 2), (8, 2), (16, 2))
@@ -52,8 +61,8 @@ class PointMlpSettings(EncoderSettings):
 class Residual(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.first = Dense(width, hidden, bias=False)
-        self.second = Dense(hidden, width, bias=False, slope=1)
+        self.first = LinearNormAct(width, hidden, bias=False)
+        self.second = LinearNormAct(hidden, width, bias=False, slope=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.second(self.first(x)) + x).relu_()
@@ -65,7 +74,7 @@ class Stage(nn.Module):
         # Shaped as published, which also puts them under weight decay.
         self.scale = nn.Parameter(torch.ones(1, 1, 1, in_width))
         self.shift = nn.Parameter(torch.zeros(1, 1, 1, in_width))
-        self.transfer = EdgeDense(2 * in_width, width, bias=False)
+        self.transfer = EdgeLinearNormAct(2 * in_width, width, bias=False)
         self.before = nn.Sequential(*(Residual(width, hidden) for _ in range(blocks)))
         self.after = nn.Sequential(*(Residual(width, hidden) for _ in range(blocks)))
 
@@ -102,7 +111,7 @@ class PointMlp(Encoder):
         stages = _ELITE_STAGES if settings.elite else _STAGES
         widths = (settings.width, *(factor * settings.width for factor, _ in stages))
         super().__init__(settings, widths[-1], widths)
-        self.embedding = Dense(3, settings.width, bias=False)
+        self.embedding = LinearNormAct(3, settings.width, bias=False)
         self.stages = nn.ModuleList(
             Stage(in_width, width, width // 4 if settings.elite else width, blocks)
             for in_width, width, (_, blocks) in zip(widths, widths[1:], stages, strict=False)

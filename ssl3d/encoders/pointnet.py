@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
-from ssl3d.layers import Dense, Linear, full_precision, mlp, recomputed, widened
+from ssl3d.layers import Linear, LinearNormAct, full_precision, mlp, recomputed, widened
 
 
 class PointNetSettings(EncoderSettings):
@@ -29,8 +29,8 @@ class GlobalFeature(nn.Module):
 
     def __init__(self, width: int, slope: float) -> None:
         super().__init__()
-        self.hidden = Dense(width, 2 * width)
-        self.wide = Dense(2 * width, 16 * width, slope=slope)
+        self.hidden = LinearNormAct(width, 2 * width)
+        self.wide = LinearNormAct(2 * width, 16 * width, slope=slope)
 
     def forward(self, local: Tensor) -> Tensor:
         return self.wide.max(self.hidden(local))
@@ -41,7 +41,7 @@ class TNet(nn.Module):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.local = Dense(size, width)
+        self.local = LinearNormAct(size, width)
         self.pool = GlobalFeature(width, slope=0)
         self.head = mlp(16 * width, 8 * width, 4 * width)
         self.out = Linear(4 * width, size * size)
@@ -61,7 +61,7 @@ class PointNet(Encoder):
         width = settings.width
         super().__init__(settings, 16 * width, (width,))
         self.input_transform = TNet(3, width) if settings.input_transform else None
-        self.local = Dense(3, width)
+        self.local = LinearNormAct(3, width)
         self.feature_transform = TNet(width, width) if settings.feature_transform else None
         self.pool = GlobalFeature(width, slope=1)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
 from ssl3d.geometry import ball_neighbours, farthest_points, take
-from ssl3d.layers import Dense, EdgeDense, full_precision, in_chunks, linear, recomputed
+from ssl3d.layers import EdgeLinearNormAct, LinearNormAct, full_precision, in_chunks, linear, recomputed
 
 
 class Scale(NamedTuple):
@@ -57,9 +57,9 @@ class Ball(nn.Module):
         self.radius = scale.radius * settings.radius
         self.neighbours = scale.neighbours * settings.neighbours
         first, hidden, self.width = (width * settings.width // 64 for width in scale.widths)
-        self.first = EdgeDense(3 + in_width, first)
-        self.hidden = Dense(first, hidden)
-        self.last = Dense(hidden, self.width)
+        self.first = EdgeLinearNormAct(3 + in_width, first)
+        self.hidden = LinearNormAct(first, hidden)
+        self.last = LinearNormAct(hidden, self.width)
 
     def forward(self, points: Tensor, features: Tensor, centres: Tensor, index: Tensor) -> Tensor:
         if self.training:
@@ -82,9 +82,9 @@ class GlobalBall(nn.Module):
 
     def __init__(self, in_width: int, width: int) -> None:
         super().__init__()
-        self.first = Dense(3 + in_width, 4 * width)
-        self.hidden = Dense(4 * width, 8 * width)
-        self.last = Dense(8 * width, 16 * width)
+        self.first = LinearNormAct(3 + in_width, 4 * width)
+        self.hidden = LinearNormAct(4 * width, 8 * width)
+        self.last = LinearNormAct(8 * width, 16 * width)
 
     def forward(self, points: Tensor, features: Tensor) -> Tensor:
         return self.last.max(self.hidden(self.first(torch.cat([points, features], -1))))

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
 from ssl3d.geometry import Patches, make_patches
 from ssl3d.layers import (
-    Dense,
     Linear,
+    LinearNormAct,
     TransformerStack,
     in_chunks,
     linear,
@@ -58,9 +58,9 @@ class PatchEmbedding(nn.Module):
 
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.lift = Dense(3, hidden)
+        self.lift = LinearNormAct(3, hidden)
         self.local = Linear(hidden, 2 * hidden)
-        self.join = Dense(4 * hidden, 4 * hidden)
+        self.join = LinearNormAct(4 * hidden, 4 * hidden)
         self.out = Linear(4 * hidden, width)
 
     def forward(self, patches: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ssl3d.evaluation.task import Result, Trial
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import Model, open_model
 from ssl3d.runs import Folder, Record
-from ssl3d.training import World, join, perform
+from ssl3d.training import World, join_ranks, perform
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def evaluate(workspace: Workspace, record: Record, rerun: bool = False, model: M
             f"The dataset or the code has changed since {record.name} was planned. Launch it again."
         )
     if isinstance(task, TrainingTask):
-        task.train.check_ranks(join(workspace).size)
+        task.train.check_ranks(join_ranks(workspace).size)
     subject = model or open_model(workspace.runs / str(record.run), workspace)
 
     def work(folder: Folder, world: World) -> Result:

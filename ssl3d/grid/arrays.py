@@ -107,8 +107,8 @@ def fitting_ranks(job: Job, asked: Cluster) -> Cluster:
     """Refuse ranks that cannot share the batch. A loss over the whole batch takes those that it can use."""
     assert job.run
     run = RunSettings.read(job.run.settings)
-    if run.pretext.whole_batch and run.train.lanes < asked.ranks:
-        asked = asked.with_ranks(run.train.lanes)
+    if run.pretext.whole_batch and run.train.micro_batches < asked.ranks:
+        asked = asked.with_ranks(run.train.micro_batches)
     try:
         run.train.check_ranks(asked.ranks, whole_batch=run.pretext.whole_batch)
     except BadInput as error:

@@ -6,7 +6,7 @@ from ssl3d.evaluation import trains
 from ssl3d.grid.planning import Plan
 from ssl3d.grid.work import Job, dataset_key
 from ssl3d.runs import Folder, Record
-from ssl3d.training.planning import CONTROL
+from ssl3d.training.run_settings import CONTROL
 
 
 def jobs_left(plan: Plan, taken: Container[str], *, afresh: bool) -> list[Job]:

@@ -131,7 +131,7 @@ def _work(workspace: Workspace, batch: Batch, jobs: Sequence[Job]) -> None:
                 os.dup2(file.fileno(), descriptor)
             print(STARTS)
             try:
-                with listening(patient=False) as signals, _stopping_on_request(batch, index):
+                with listening(deferred=False) as signals, _stopping_on_request(batch, index):
                     _work_on(workspace, job, signals)
             except Stopped as stop:
                 print(stop, ENDS, sep="\n")

@@ -14,7 +14,7 @@ from ssl3d.evaluation import plan_evaluation
 from ssl3d.grid.ablation import Ablation, Cell, Values, varying_keys
 from ssl3d.runs import Record
 from ssl3d.training import NotApplicable, control_of, plan_run
-from ssl3d.training.planning import CONTROL
+from ssl3d.training.run_settings import CONTROL
 
 log = logging.getLogger(__name__)
 

@@ -83,7 +83,7 @@ def run_on_slurm(workspace: Workspace, job: Job) -> None:
     for number in (signal.SIGCONT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     from ssl3d.data import open_dataset
-    from ssl3d.training import join
+    from ssl3d.training import join_ranks
     from ssl3d.training.signals import listening
 
     start_log()
@@ -91,7 +91,7 @@ def run_on_slurm(workspace: Workspace, job: Job) -> None:
         signal.signal(number, signal.SIG_IGN)
     before = _saved_work(workspace, job)
     try:
-        with listening(patient=False) as signals:
+        with listening(deferred=False) as signals:
             if job.kind == "generate":
                 open_dataset(workspace, job.name)
             failures = sum(not attempt(workspace, record, signals) for record in job.records)
@@ -101,7 +101,7 @@ def run_on_slurm(workspace: Workspace, job: Job) -> None:
             _go_on_later(workspace, job, stop, progressed=bool(_saved_work(workspace, job) - before))
         _exit(0)  # any other status would have srun kill rank 0 before it has requeued the job
     if job.kind == "pretrain" and not failures:
-        join(workspace).leave()
+        join_ranks(workspace).leave()
     _exit(min(1, failures))
 
 

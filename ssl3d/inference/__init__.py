@@ -2,7 +2,7 @@
 
 from ssl3d.inference.embedding import Embedding, embed
 from ssl3d.inference.prediction import Prediction, predict
+from ssl3d.inference.search_index import Match
 from ssl3d.inference.searching import search
-from ssl3d.inference.shelves import Match
 
 __all__ = ["Embedding", "Match", "Prediction", "embed", "predict", "search"]

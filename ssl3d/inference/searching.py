@@ -12,7 +12,7 @@ from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.inference.embedding import embed_pooled
 from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.inference.outputs import check_output
-from ssl3d.inference.shelves import FolderShelf, Match, SplitShelf
+from ssl3d.inference.search_index import FolderIndex, Match, SplitIndex
 from ssl3d.models import open_model
 
 _MOST_DRAWN = 10
@@ -48,23 +48,23 @@ def search(
     ((query_name, query_cloud),) = asked.clouds(_POINTS_DRAWN)  # a bad query is refused before the long part
 
     view = Preprocessing.of(opened.card)
-    shelves: list[FolderShelf | SplitShelf]
+    indexes: list[FolderIndex | SplitIndex]
     if in_folder:
         files = Inputs(within, up, skip_bad, [workspace.root])
-        shelves = [FolderShelf(workspace, opened, view, Path(within), files)]
+        indexes = [FolderIndex(workspace, opened, view, Path(within), files)]
     else:
         dataset = open_dataset(workspace, str(within))
         view = view.within(dataset.info.points)
-        shelves = [SplitShelf(workspace, opened, view, dataset, split) for split in dataset.info.splits]
+        indexes = [SplitIndex(workspace, opened, view, dataset, split) for split in dataset.info.splits]
 
     wanted, found = embed_pooled(opened, asked, view).features, []
-    for shelf in shelves:
-        (rows,), (cosines,) = most_similar(wanted, shelf.features, top)
-        found += [(float(cosine), shelf, int(row)) for row, cosine in zip(rows, cosines, strict=True)]
+    for index in indexes:
+        (rows,), (cosines,) = most_similar(wanted, index.features, top)
+        found += [(float(cosine), index, int(row)) for row, cosine in zip(rows, cosines, strict=True)]
     found = sorted(found, key=lambda candidate: -candidate[0])[:top]
-    matches = [shelf.match(row, cosine) for cosine, shelf, row in found]
+    matches = [index.match(row, cosine) for cosine, index, row in found]
     if picture:
-        clouds = [shelf.cloud(row, _POINTS_DRAWN) for _, shelf, row in found[:_MOST_DRAWN]]
+        clouds = [index.cloud(row, _POINTS_DRAWN) for _, index, row in found[:_MOST_DRAWN]]
         _draw(query_name, query_cloud["points"], matches, clouds, Path(picture))
     return matches
 

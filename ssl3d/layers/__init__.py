@@ -1,7 +1,7 @@
 """Building blocks that several networks share. Channels come last, after any leading axes."""
 
-from ssl3d.layers.dense import Dense, mlp
-from ssl3d.layers.edges import EdgeDense, edge_moments
+from ssl3d.layers.edges import EdgeLinearNormAct, edge_moments
+from ssl3d.layers.linear_norm_act import LinearNormAct, mlp
 from ssl3d.layers.memory import in_chunks, recomputed
 from ssl3d.layers.norm import BatchNorm
 from ssl3d.layers.products import Linear, full_precision, linear, linear_max, max_over, widened
@@ -9,9 +9,9 @@ from ssl3d.layers.transformer import TransformerStack, initialise, small_normal
 
 __all__ = [
     "BatchNorm",
-    "Dense",
-    "EdgeDense",
+    "EdgeLinearNormAct",
     "Linear",
+    "LinearNormAct",
     "TransformerStack",
     "edge_moments",
     "full_precision",

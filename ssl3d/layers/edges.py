@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl3d.geometry import take
-from ssl3d.layers.dense import Dense
+from ssl3d.layers.linear_norm_act import LinearNormAct
 from ssl3d.layers.memory import eager_on_cpu, in_chunks
 from ssl3d.layers.norm import Moments
 from ssl3d.layers.products import max_over, widened, winners_over
 
 
-class EdgeDense(Dense):
-    """A `Dense` over edges, whose caller applies the linear map to the points."""
+class EdgeLinearNormAct(LinearNormAct):
+    """A `LinearNormAct` over edges, whose caller applies the linear map to the points."""
 
     def edges(self, values: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
         """The output for every edge: (B, S, k, C)."""

@@ -13,7 +13,7 @@ from ssl3d.layers.products import Linear, widened
 _POSITION_WIDTH = 128
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -52,7 +52,7 @@ class TransformerStack(nn.Module):
         self.drop_path = drop_path
         self.checkpointing = checkpointing
         self.position = nn.Sequential(Linear(3, _POSITION_WIDTH), nn.GELU(), Linear(_POSITION_WIDTH, width))
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor, centres: Tensor) -> Tensor:

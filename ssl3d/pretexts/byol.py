@@ -40,7 +40,7 @@ class Byol(Siamese):
         self.predictor = head(settings.width, settings.hidden_width, settings.width)
         self.target = Teacher(nn.ModuleList([encoder, self.projector]), settings.momentum_at)
 
-    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor:
+    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
         encoder, projector = self.target.network
         with torch.no_grad():
             targets = [projector(view.encode(encoder).pooled) for view in views]

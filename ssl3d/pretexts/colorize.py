@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, Encoding, PointDecoder
-from ssl3d.layers import Dense, Linear, mlp
+from ssl3d.layers import Linear, LinearNormAct, mlp
 from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.base import Illustration, Pretext, PretextSettings, scalars_of
 from ssl3d.pretexts.objective import Group, Scalars
@@ -53,7 +53,7 @@ class Discriminator(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.local = mlp(6, width, 2 * width)
-        self.pool = Dense(2 * width, 16 * width)
+        self.pool = LinearNormAct(2 * width, 16 * width)
         self.judge = nn.Sequential(*mlp(16 * width, 8 * width, 4 * width), Linear(4 * width, 1))
 
     def forward(self, points: Tensor, real: Tensor, fake: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, EncoderSettings
-from ssl3d.layers import Dense, Linear
+from ssl3d.layers import Linear, LinearNormAct
 from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.base import Illustration, Pretext, PretextSettings, scalars_of, spread
 from ssl3d.pretexts.objective import Scalars
@@ -36,7 +36,7 @@ class Views(NamedTuple):
 
 
 class Siamese(Pretext):
-    """A subclass has a `projector`, and says in `disagreement` how it compares the projections."""
+    """A subclass has a `projector`, and says in `loss` how it compares the projections."""
 
     settings: SiameseSettings
     projector: nn.Module
@@ -49,7 +49,7 @@ class Siamese(Pretext):
         return [self.settings.view(points, self.encoder) for _ in range(2)]
 
     @abstractmethod
-    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor: ...
+    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor: ...
 
     def prepare(self, batch: Batch) -> Views:
         points = sample(batch, self.points)["points"]
@@ -60,7 +60,7 @@ class Siamese(Pretext):
         # A pass for each view, so that BatchNorm sees one view at a time.
         encodings = [view.encode(self.encoder) for view in prepared.views]
         projections = [self.projector(encoding.pooled) for encoding in encodings]
-        loss = self.disagreement(projections, prepared.views)
+        loss = self.loss(projections, prepared.views)
         more = {"projection_spread": spread(projections[0])}
         if self.region_agreement:
             more["region_loss"] = self.region_agreement(encodings[:2], prepared.regions)
@@ -75,7 +75,7 @@ class Siamese(Pretext):
 
 def head(in_width: int, hidden_width: int, out_width: int) -> nn.Module:
     """The two-layer projector or predictor: linear, BN, ReLU, linear."""
-    return nn.Sequential(Dense(in_width, hidden_width), Linear(hidden_width, out_width))
+    return nn.Sequential(LinearNormAct(in_width, hidden_width), Linear(hidden_width, out_width))
 
 
 def crossed_cosine_loss(predictions: list[Tensor], targets: list[Tensor]) -> Tensor:

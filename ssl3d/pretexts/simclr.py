@@ -38,7 +38,7 @@ class SimClr(Siamese):
         super().__init__(settings, encoder, points)
         self.projector = head(encoder.pooled_width, settings.hidden_width, settings.width)
 
-    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor:
+    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
         directions = torch.cat([whole_batch(F.normalize(projection.float())) for projection in projections])
         with full_precision(directions):
             similarity = directions @ directions.T / self.settings.temperature

@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder
-from ssl3d.layers import Dense, mlp
+from ssl3d.layers import LinearNormAct, mlp
 from ssl3d.pretexts.siamese import Siamese, SiameseSettings, crossed_cosine_loss, head
 from ssl3d.pretexts.views import View
 
@@ -30,8 +30,10 @@ class SimSiam(Siamese):
     def __init__(self, settings: SimSiamSettings, encoder: Encoder, points: int) -> None:
         super().__init__(settings, encoder, points)
         width = settings.width
-        self.projector = nn.Sequential(*mlp(encoder.pooled_width, width, width), Dense(width, width, slope=1))
+        self.projector = nn.Sequential(
+            *mlp(encoder.pooled_width, width, width), LinearNormAct(width, width, slope=1)
+        )
         self.predictor = head(width, settings.predictor_width, width)
 
-    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor:
+    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
         return crossed_cosine_loss([self.predictor(projection) for projection in projections], projections)

@@ -53,7 +53,7 @@ class Swav(Siamese):
             small.view(points, self.encoder) for _ in range(small.small_views)
         ]
 
-    def disagreement(self, projections: list[Tensor], views: list[View]) -> Tensor:
+    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
         with full_precision(self.prototypes):
             prototypes = F.normalize(self.prototypes)
             scores = [

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from ssl3d.core.files import atomically
 
 
-class Entry(NamedTuple):
+class LoggedStep(NamedTuple):
     step: int
     time: float
     metrics: dict[str, float]
@@ -27,20 +27,20 @@ class Entry(NamedTuple):
 class MetricLog:
     path: Path
 
-    def append(self, step: int, metrics: Mapping[str, float]) -> Entry:
+    def append(self, step: int, metrics: Mapping[str, float]) -> LoggedStep:
         """Add a line, without the values that are not finite."""
-        entry = Entry(step, time.time(), {name: x for name, x in metrics.items() if math.isfinite(x)})
+        entry = LoggedStep(step, time.time(), {name: x for name, x in metrics.items() if math.isfinite(x)})
         with self.path.open("a") as file:
             file.write(entry.line())
         return entry
 
-    def read(self, containing: str = "") -> list[Entry]:
+    def read(self, containing: str = "") -> list[LoggedStep]:
         """Every whole line `containing` that text. One that is cut short, as by a kill, is left out."""
         entries, wanted = [], containing.encode()
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
             if wanted in line:
                 with suppress(ValueError, TypeError):
-                    entries.append(Entry(**from_json(line)))  # twice as fast as the standard parser
+                    entries.append(LoggedStep(**from_json(line)))  # twice as fast as the standard parser
         return entries
 
     def latest(self) -> dict[str, float]:

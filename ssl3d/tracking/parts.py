@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ssl3d.core.settings import digest
-from ssl3d.runs import Entry, Folder
+from ssl3d.runs import Folder, LoggedStep
 from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome
 from ssl3d.tracking.store import Point
 
@@ -27,7 +27,7 @@ class Extent(NamedTuple):
 @dataclass(frozen=True)
 class Part:
     outcome: Outcome
-    entries: list[Entry]
+    entries: list[LoggedStep]
 
     @property
     def evaluation(self) -> str | None:

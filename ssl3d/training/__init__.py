@@ -6,11 +6,11 @@
 A task that trains calls `train` from the work that it gives to `perform`.
 """
 
-from ssl3d.training.job import perform
+from ssl3d.training.attempt import perform
 from ssl3d.training.loop import train
-from ssl3d.training.planning import NotApplicable, RunSettings, control_of, plan_run
 from ssl3d.training.pretraining import pretrain
-from ssl3d.training.ranks import World, join
+from ssl3d.training.ranks import World, join_ranks
+from ssl3d.training.run_settings import NotApplicable, RunSettings, control_of, plan_run
 from ssl3d.training.settings import EngineSettings, TrainSettings
 from ssl3d.training.signals import Stopped
 
@@ -22,7 +22,7 @@ __all__ = [
     "TrainSettings",
     "World",
     "control_of",
-    "join",
+    "join_ranks",
     "perform",
     "plan_run",
     "pretrain",

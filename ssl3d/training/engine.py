@@ -28,8 +28,8 @@ class Engine:
         settings.check_ranks(world.size, whole_batch=objective.whole_batch)
         self.objective = objective.to(world.device).train()
         self.settings, self.seed, self.world = settings, seed, world
-        share = settings.lanes // world.size
-        self.lanes = range(world.rank * share, (world.rank + 1) * share)
+        share = settings.micro_batches // world.size
+        self.own_micro_batches = range(world.rank * share, (world.rank + 1) * share)
         self.model = FlatModel(objective, world.size)
         self.optimiser = GuardedAdamW(self.model, settings, world)
         self.on_gpu = world.device.type == "cuda"
@@ -80,16 +80,16 @@ class Engine:
         return scalars
 
     def _accumulate(self, step: int, batches: Sequence[Batch]) -> tuple[Scalars, Tensor]:
-        # Seeding by step and lane makes the randomness independent of ranks and restarts.
-        seeds = [derive_seed(self.seed, step, lane) for lane in self.lanes]
+        # Seeding by step and place makes the randomness independent of ranks and restarts.
+        seeds = [derive_seed(self.seed, step, place) for place in self.own_micro_batches]
         if len(batches) == 1:
             return self.gradients(batches[0], seeds[0])
         means: Scalars = {}
         gradient = torch.zeros_like(self.model.weights.data)
         for batch, seed in zip(batches, seeds, strict=True):
-            outcome = self.gradients(batch, seed)
-            gradient.add_(outcome.gradient, alpha=1 / len(batches))
-            means = {name: means.get(name, 0) + x / len(batches) for name, x in outcome.scalars.items()}
+            output = self.gradients(batch, seed)
+            gradient.add_(output.gradient, alpha=1 / len(batches))
+            means = {name: means.get(name, 0) + x / len(batches) for name, x in output.scalars.items()}
         return means, gradient
 
     def gradient_norms(self) -> dict[str, float]:
@@ -115,4 +115,4 @@ class Engine:
                 raise Damaged(f"The checkpoint has no fitting '{name}'. Start afresh with --rerun.")
             tensor.copy_(saved[name])
         moments = ([saved[f"moment{order}/{name}"] for name in self.model.members] for order in (1, 2))
-        return torch.stack([self.model.join(parts) for parts in moments])
+        return torch.stack([self.model.concatenate(parts) for parts in moments])

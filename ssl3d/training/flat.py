@@ -17,7 +17,7 @@ from ssl3d.pretexts import Objective, Teacher
 ALIGNMENT = 16
 
 
-def join(tensors: Sequence[Tensor], tail: int = 0) -> Tensor:
+def concatenate(tensors: Sequence[Tensor], tail: int = 0) -> Tensor:
     """One vector of `tensors`, each padded to the alignment, and then `tail` zeros."""
     zeros = tensors[0].new_zeros(ALIGNMENT + tail)
     pieces = [piece for tensor in tensors for piece in (tensor.reshape(-1), zeros[: _padding(tensor)])]
@@ -25,7 +25,7 @@ def join(tensors: Sequence[Tensor], tail: int = 0) -> Tensor:
 
 
 def split(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """The inverse of `join`, as views."""
+    """The inverse of `concatenate`, as views."""
     views, start = [], 0
     for tensor in like:
         views.append(vector[start : start + tensor.numel()].view(tensor.shape))
@@ -91,18 +91,18 @@ class FlatModel(nn.Module):
             length += size
             for teacher in followers:
                 copies = [teacher.copy_of[member] for member in members.values()]
-                self.averages.append(Average(teacher, self.segments[-1], _share(join(copies), copies)))
+                self.averages.append(Average(teacher, self.segments[-1], _share(concatenate(copies), copies)))
 
         self._tail = -length % (ALIGNMENT * ranks)  # so that ZeRO's shards are equal and aligned
-        self.weights = nn.Parameter(self.join(list(self.members.values())).detach())
+        self.weights = nn.Parameter(self.concatenate(list(self.members.values())).detach())
         by_type: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for buffer in objective.buffers():
             by_type[buffer.dtype].append(buffer)
-        self.statistics = [_share(join(buffers), buffers) for buffers in by_type.values()]
+        self.statistics = [_share(concatenate(buffers), buffers) for buffers in by_type.values()]
 
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+    def concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor for each member, laid out like the weights."""
-        return join(tensors, self._tail)
+        return concatenate(tensors, self._tail)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """A vector that is laid out like the weights, by the members' names."""

@@ -15,7 +15,7 @@ from ssl3d.pretexts import Objective, Scalars
 from ssl3d.training.flat import FlatModel
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     scalars: Scalars
     gradient: Tensor
 
@@ -30,23 +30,25 @@ class Gradients:
         self.generator = (
             torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
         )
-        self.compute: Callable[[Batch], Outcome] = lambda batch: self._differentiate(objective, batch)
+        self.compute: Callable[[Batch], StepOutput] = lambda batch: self._differentiate(objective, batch)
 
-    def __call__(self, batch: Batch, seed: int) -> Outcome:
+    def __call__(self, batch: Batch, seed: int) -> StepOutput:
         self.generator.manual_seed(seed)  # a graph reads the generator anew at each replay
         return self.compute(batch)
 
-    def _differentiate(self, forward: Callable[[Any], Scalars], batch: Batch) -> Outcome:
+    def _differentiate(self, forward: Callable[[Any], Scalars], batch: Batch) -> StepOutput:
         with torch.no_grad():
             views = self.objective.prepare(batch)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             scalars = forward(views)
         members = list(self.model.members.values())
-        gradient = self.model.join(torch.autograd.grad(scalars["loss"], members, materialize_grads=True))
+        gradient = self.model.concatenate(
+            torch.autograd.grad(scalars["loss"], members, materialize_grads=True)
+        )
         scalars = {name: value.detach().float() for name, value in scalars.items()}
         # A loss or statistic that is not finite spoils the gradient, which carries the news to all ranks.
         gradient[0] += 0 * sum((buffers.sum() for buffers in self.model.statistics), scalars["loss"])
-        return Outcome(scalars, gradient)
+        return StepOutput(scalars, gradient)
 
     def speed_up(self, batch: Batch, *, compile: bool, graph: bool) -> None:
         """Switch to the fast path, and check on `batch` that each part of it keeps the gradient."""
@@ -74,7 +76,7 @@ class Gradients:
             self.compute = _record(self.compute, batch)
             _check("graphed", self(batch, seed=0), launched, 3 * rounding)
 
-    def _disturbed(self, batch: Batch, *, redraw: bool) -> Outcome:
+    def _disturbed(self, batch: Batch, *, redraw: bool) -> StepOutput:
         """The eager step on the same views, with weights that are off by a rounding error.
 
         It shows how much a right answer may differ. An untrained Siamese network magnifies rounding so
@@ -90,13 +92,13 @@ class Gradients:
         exact = weights.clone()
         weights.mul_(1 + torch.randn_like(weights) * (2**-8 if self.bf16 else 2**-20))
         self.generator.manual_seed(0)
-        outcome = self._differentiate(forward, batch)
+        output = self._differentiate(forward, batch)
         weights.copy_(exact)
-        return outcome
+        return output
 
 
-def _check(kind: str, outcome: Outcome, expected: Outcome, allowed: float) -> None:
-    error = _distance(outcome, expected)
+def _check(kind: str, output: StepOutput, expected: StepOutput, allowed: float) -> None:
+    error = _distance(output, expected)
     # Where the eager step is not finite, the data is at fault, and the loop will count that.
     if expected.gradient.isfinite().all() and not error <= max(0.05, allowed):
         raise WorkFailed(
@@ -105,8 +107,8 @@ def _check(kind: str, outcome: Outcome, expected: Outcome, allowed: float) -> No
         )
 
 
-def _distance(outcome: Outcome, expected: Outcome) -> float:
-    return float((outcome.gradient - expected.gradient).norm() / expected.gradient.norm().clamp(min=1e-12))
+def _distance(output: StepOutput, expected: StepOutput) -> float:
+    return float((output.gradient - expected.gradient).norm() / expected.gradient.norm().clamp(min=1e-12))
 
 
 @contextmanager
@@ -126,7 +128,7 @@ def _capture_stream() -> Iterator[None]:
     torch.cuda.reset_peak_memory_stats()
 
 
-def _record(compute: Callable[[Batch], Outcome], example: Batch) -> Callable[[Batch], Outcome]:
+def _record(compute: Callable[[Batch], StepOutput], example: Batch) -> Callable[[Batch], StepOutput]:
     """`compute` as one CUDA graph, captured on the current stream."""
     inputs = {name: values.clone() for name, values in example.items()}
     for _ in range(3):  # compiling and tuning must be over before the capture
@@ -134,12 +136,12 @@ def _record(compute: Callable[[Batch], Outcome], example: Batch) -> Callable[[Ba
     graph = torch.cuda.CUDAGraph()
     # Thread-local, since the loader's thread keeps working.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        outcome = compute(inputs)
+        output = compute(inputs)
 
-    def replay(batch: Batch) -> Outcome:
+    def replay(batch: Batch) -> StepOutput:
         for name, values in batch.items():
             inputs[name].copy_(values, non_blocking=True)
         graph.replay()
-        return outcome
+        return output
 
     return replay

@@ -7,11 +7,11 @@ from itertools import chain
 import torch
 
 from ssl3d.core.errors import WorkFailed
-from ssl3d.data import Share, Source
+from ssl3d.data import RankSlice, Source
 from ssl3d.pretexts import Objective
 from ssl3d.runs import Folder
 from ssl3d.training.checkpoints import Checkpoints
-from ssl3d.training.journal import Journal
+from ssl3d.training.metric_logger import MetricLogger
 from ssl3d.training.monitor import Monitor
 from ssl3d.training.ranks import World
 from ssl3d.training.settings import EngineSettings, TrainSettings
@@ -43,24 +43,26 @@ def train(
     first = world.on_main(checkpoints.newest_whole)
     if first and world.is_main:
         log.info("Resuming at step %d of %d", first, steps)
-    journal = Journal(folder, settings, first, world)
+    metric_logger = MetricLogger(folder, settings, first, world)
     stepper = Engine(objective, settings, seed, world)
-    share = Share(seed, settings.micro_batch, settings.lanes, stepper.lanes, first)
+    rank_slice = RankSlice(
+        seed, settings.micro_batch, settings.micro_batches, stepper.own_micro_batches, first
+    )
 
     with (
         stepper.started(engine, checkpoints.load(first) if first else None),
-        closing(source.batches(share, objective.fields, world.device)) as stream,
-        journal.bar,
+        closing(source.batches(rank_slice, objective.fields, world.device)) as stream,
+        metric_logger.bar,
     ):
         opening = next(stream)
         stepper.speed_up(opening[0])
         skips = SkipCounter(first, int(stepper.optimiser.applied_steps), steps)
-        journal.start_clock()
+        metric_logger.start_clock()
 
-        with listening(patient=True) as signals:
+        with listening(deferred=True) as signals:
             for step, batches in zip(range(first + 1, steps + 1), chain([opening], stream), strict=False):
                 scalars = stepper.step(step - 1, batches)
-                journal.advance()
+                metric_logger.advance()
 
                 probing = monitor is not None and monitor.is_due(step)
                 if step % log_every == 0 or step == steps or probing:
@@ -69,15 +71,15 @@ def train(
                     metrics["lr"] = stepper.optimiser.lr
                     metrics["skipped_steps"] = skips.count(step, int(stepper.optimiser.applied_steps))
                     if monitor and probing and world.is_main:
-                        with journal.aside():
+                        with metric_logger.aside():
                             metrics |= monitor.probe()
-                    journal.write(step, metrics)
+                    metric_logger.write(step, metrics)
 
                 stop, saving = world.highest(signals.received, world.is_main and checkpoints.is_due(step))
                 if (stop or saving) and step < steps:
                     state = stepper.state()
                     world.on_main(lambda: checkpoints.save(step, state))  # noqa: B023
-                    journal.saved(step)
+                    metric_logger.saved(step)
                     if stop:
                         raise Stopped(stop)
 

@@ -9,15 +9,15 @@ import torch
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import Share, Source, describe, open_source
+from ssl3d.data import RankSlice, Source, describe, open_source
 from ssl3d.models import ModelCard, open_model, save_model
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
-from ssl3d.training.job import perform
+from ssl3d.training.attempt import perform
 from ssl3d.training.loop import train
 from ssl3d.training.monitor import Monitor, has_collapsed
-from ssl3d.training.planning import CONTROL, RunSettings, plan_run
-from ssl3d.training.ranks import World, join
+from ssl3d.training.ranks import World, join_ranks
+from ssl3d.training.run_settings import CONTROL, RunSettings, plan_run
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
             f"The dataset or the code has changed since {record.name} was planned. Launch it again."
         )
     if run.pretext.name != CONTROL:
-        run.train.check_ranks(join(workspace).size, whole_batch=run.pretext.whole_batch)
+        run.train.check_ranks(join_ranks(workspace).size, whole_batch=run.pretext.whole_batch)
 
     def work(folder: Folder, world: World) -> dict[str, Any]:
         if not world.on_main(folder.model.exists):
@@ -40,7 +40,7 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
         return world.on_main(lambda: _summarise(folder))
 
     result = perform(workspace, record, work, rerun=rerun)
-    join(workspace).on_main(lambda: open_model(Folder.of(workspace, record).path).verify())
+    join_ranks(workspace).on_main(lambda: open_model(Folder.of(workspace, record).path).verify())
     return result
 
 
@@ -73,7 +73,7 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
 def _draw(pretext: Pretext, source: Source, folder: Folder, world: World) -> None:
     from ssl3d.core.pictures import Panel, draw_clouds
 
-    with closing(source.batches(Share(0, 4, 1, range(1), 0), pretext.fields, world.device)) as stream:
+    with closing(source.batches(RankSlice(0, 4, 1, range(1), 0), pretext.fields, world.device)) as stream:
         (batch,) = next(stream)
     torch.manual_seed(0)
     columns = pretext.eval().illustrate(batch)

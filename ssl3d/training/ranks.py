@@ -74,7 +74,7 @@ class World:
             os._exit(0)
 
 
-def join(workspace: Workspace) -> World:
+def join_ranks(workspace: Workspace) -> World:
     """This process's place among the ranks. The first call connects them."""
     environment = os.environ
     by_torchrun = int(environment.get("WORLD_SIZE", 1)) > 1

@@ -88,7 +88,7 @@ class TrainSettings(Settings):
         return min(self.micro_batch_size or self.batch_size, self.batch_size)
 
     @property
-    def lanes(self) -> int:
+    def micro_batches(self) -> int:
         """Micro-batches in a step."""
         return self.batch_size // self.micro_batch
 
@@ -97,11 +97,12 @@ class TrainSettings(Settings):
 
         A loss over the `whole_batch` also needs them all at once, one on each rank.
         """
-        if self.lanes % ranks == 0 and not (whole_batch and self.lanes > ranks):
+        if self.micro_batches % ranks == 0 and not (whole_batch and self.micro_batches > ranks):
             return
+        count = self.micro_batches
         problem = (
-            f"{ranks} ranks cannot share {self.lanes} micro-batch{'es' * (self.lanes > 1)} a step"
-            if self.lanes % ranks
+            f"{ranks} ranks cannot share {count} micro-batch{'es' * (count > 1)} a step"
+            if count % ranks
             else "This loss compares the whole batch, so it cannot accumulate gradients"
         )
         remedy = (

@@ -13,21 +13,21 @@ SIGNALS = (signal.SIGINT, signal.SIGUSR2, signal.SIGTERM)
 
 
 class Listener:
-    def __init__(self, patient: bool) -> None:
-        self.patient = patient
+    def __init__(self, deferred: bool) -> None:
+        self.deferred = deferred
         self.received = 0
 
     def __call__(self, number: int, _: FrameType | None) -> None:
         insisting = number == self.received == signal.SIGINT
         self.received = max(self.received, number)
-        if insisting or not self.patient:
+        if insisting or not self.deferred:
             raise Stopped(number)
 
 
 @contextmanager
-def listening(*, patient: bool) -> Iterator[Listener]:
-    """Raise `Stopped` on a signal. A `patient` listener only notes it, until Ctrl-C is pressed twice."""
-    listener = Listener(patient)
+def listening(*, deferred: bool) -> Iterator[Listener]:
+    """Raise `Stopped` on a signal. A `deferred` listener only notes it, until Ctrl-C is pressed twice."""
+    listener = Listener(deferred)
     audible = SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, listener) for number in audible}
     try:

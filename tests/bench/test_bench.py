@@ -11,7 +11,7 @@ from ssl3d.bench.throughput import time_generators, time_inference, time_loader
 from ssl3d.core.errors import WorkFailed
 from ssl3d.core.workspace import checked_name
 from ssl3d.data import GENERATORS, open_dataset
-from ssl3d.runs import Entry
+from ssl3d.runs import LoggedStep
 from ssl3d.training import RunSettings
 
 TINY = {"encoder": "pointnet-plain", "encoder.preset": "tiny", "points": 64, "dataset": "composite-32"}
@@ -94,7 +94,7 @@ def test_every_other_default_can_be_planned(workspace, gpu):
 )
 def test_a_rate_leaves_out_the_warm_up_and_counts_only_if_the_loss_falls(losses, skipped, counts):
     entries = [
-        Entry(0, 0, {"loss": loss, "clouds_per_second": rate, "memory_gib": 1, "skipped_steps": skipped})
+        LoggedStep(0, 0, {"loss": loss, "clouds_per_second": rate, "memory_gib": 1, "skipped_steps": skipped})
         for loss, rate in zip(losses, [1, 30, 60], strict=True)
     ]
     row = summarise(entries)

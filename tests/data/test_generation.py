@@ -15,7 +15,7 @@ import torch
 from matplotlib.image import imread
 
 from ssl3d.core.errors import Damaged
-from ssl3d.data import Share, describe, open_dataset, stored_names
+from ssl3d.data import RankSlice, describe, open_dataset, stored_names
 
 
 def generate(count, name="mine", *more):
@@ -28,7 +28,7 @@ def contents(workspace, name):
 
 def read_an_epoch(workspace, name):
     dataset = open_dataset(workspace, name)
-    with closing(dataset.batches(Share(0, 10), ["points"])) as stream:
+    with closing(dataset.batches(RankSlice(0, 10), ["points"])) as stream:
         return list(islice(stream, dataset.size // 10))
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ssl3d.data import GENERATORS
-from ssl3d.data.generators import Dice
+from ssl3d.data.generators import RandomTensors
 from ssl3d.data.generators.composite import ROLES, Composite
 from ssl3d.data.generators.curves import FAMILIES, Curves
 from ssl3d.data.generators.sweeps import FORMS, sample_by_area
@@ -21,7 +21,7 @@ def shapes(name, count, **settings):
 
 def exact_shapes(name, count, **settings):
     """Before they are normalised and rounded to float16."""
-    return GENERATORS.resolve({"name": name, **settings}).draw(Dice(seeded(), (count,)))
+    return GENERATORS.resolve({"name": name, **settings}).draw(RandomTensors(seeded(), (count,)))
 
 
 def off_curve(family, x, y, a, b, m):
@@ -43,10 +43,10 @@ def test_simpleshapes_lie_on_their_extruded_curves():
     count, points = 140, 1024
     made = exact_shapes("simpleshape", count, points=points, rotation=False, noise=False)
     # The same draws give each shape's parameters, and the factor by which its curve was scaled.
-    dice = Dice(seeded(), (count,))
-    curves, cones = Curves.draw(dice), dice.chance(0.5)
-    factors = curves.at(dice.uniform(-1, 1, points)).amax((1, 2))
-    heights = dice.uniform(0.5, 4)
+    rng = RandomTensors(seeded(), (count,))
+    curves, cones = Curves.draw(rng), rng.chance(0.5)
+    factors = curves.at(rng.uniform(-1, 1, points)).amax((1, 2))
+    heights = rng.uniform(0.5, 4)
     classes = GENERATORS.resolve("simpleshape").classes
     assert set(made["label"].tolist()) == set(range(14))
     for shape, label in enumerate(made["label"]):
@@ -63,7 +63,7 @@ def test_simpleshapes_lie_on_their_extruded_curves():
 
 
 def test_curves_are_drawn_whole_and_from_the_thesis_ranges():
-    curves = Curves.draw(Dice(seeded(), (7000,)))
+    curves = Curves.draw(RandomTensors(seeded(), (7000,)))
     citrus, convex, petal = (Curves(*(v[curves.family == family] for v in curves)) for family in range(3))
     assert set(citrus.b.tolist()) == set(range(1, 14))
     assert set(convex.m.tolist()) == set(range(3, 10))
@@ -105,7 +105,7 @@ def test_meshes_are_sampled_by_area():
     x, y = torch.meshgrid(torch.tensor([0, 0.1, 1]), torch.tensor([0, 0.5, 0.6, 1]), indexing="ij")
     square, triangle = torch.stack([x, y, 0 * x]), torch.stack([x, x * y, 0 * x + 1])
     grids = torch.stack([square, square + 5, triangle])[None]
-    points, mesh = sample_by_area(grids, torch.tensor([[1, 0, 4]]), 30000, Dice(seeded(), (1,)))
+    points, mesh = sample_by_area(grids, torch.tensor([[1, 0, 4]]), 30000, RandomTensors(seeded(), (1,)))
     assert (mesh[0].bincount() / 30000).tolist() == pytest.approx([1 / 3, 0, 2 / 3], abs=0.01)
     assert points[0][:, mesh[0] == 0].mean(1).tolist() == pytest.approx([0.5, 0.5, 0], abs=0.01)
     assert points[0][:, mesh[0] == 0].var(1).tolist() == pytest.approx([1 / 12, 1 / 12, 0], abs=0.003)

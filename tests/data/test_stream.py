@@ -10,7 +10,7 @@ import torch
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import InMemory, Share, describe, open_dataset, open_source, write_dataset
+from ssl3d.data import InMemory, RankSlice, describe, open_dataset, open_source, write_dataset
 from ssl3d.data.order import Order
 
 
@@ -29,22 +29,24 @@ def stocked(tmp_path_factory):
 
 
 def take(source, share, steps, field="scale", device="cpu"):
-    """A field as (steps, own lanes, micro-batch, ...)."""
+    """A field as (steps, own substreams, micro-batch, ...)."""
     with closing(source.batches(share, [field], device)) as stream:
-        return torch.stack([torch.stack([lane[field] for lane in step]) for step in islice(stream, steps)])
+        return torch.stack(
+            [torch.stack([substream[field] for substream in step]) for step in islice(stream, steps)]
+        )
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_lanes_cover_each_epoch_once_and_resume_anywhere(seed):
     random = np.random.default_rng(seed)
-    size, block, lanes = (int(random.choice(c)) for c in ([1, 2, 7, 64, 301], [1, 4, 32], [1, 2, 3, 11]))
-    order = Order(size, block, lanes, seed)
-    read = np.array([list(islice(order.indices(lane, 0), 3 * size)) for lane in range(lanes)])
+    size, block, substreams = (int(random.choice(c)) for c in ([1, 2, 7, 64, 301], [1, 4, 32], [1, 2, 3, 11]))
+    order = Order(size, block, substreams, seed)
+    read = np.array([list(islice(order.indices(substream, 0), 3 * size)) for substream in range(substreams)])
     for epoch in read.T.reshape(-1, size)[:3]:
         assert sorted(epoch) == list(range(size))
-    for lane, position in random.integers([lanes, 3 * size], size=(6, 2)).tolist():
-        rest = read[lane, position:].tolist()
-        assert list(islice(order.indices(lane, position), len(rest))) == rest
+    for substream, position in random.integers([substreams, 3 * size], size=(6, 2)).tolist():
+        rest = read[substream, position:].tolist()
+        assert list(islice(order.indices(substream, position), len(rest))) == rest
 
 
 def test_a_late_position_is_found_without_replaying():
@@ -54,7 +56,7 @@ def test_a_late_position_is_found_without_replaying():
 
 
 def test_batches_mix_blocks_and_differ_by_epoch_and_seed(stocked):
-    source, share = open_source(stocked, "large"), Share(0, 50, 2, range(2))
+    source, share = open_source(stocked, "large"), RankSlice(0, 50, 2, range(2))
     first, second = take(source, share, 90).long().view(2, -1)
     assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(4500))
     assert (first == second).sum() < 20
@@ -64,15 +66,15 @@ def test_batches_mix_blocks_and_differ_by_epoch_and_seed(stocked):
 
 def test_lanes_of_one_block_are_dealt_anew_in_each_epoch():
     source = InMemory({"anything": torch.arange(20)})
-    lane = take(source, Share(0, 10, 2, range(1)), 12, "anything")
-    assert set(lane.flatten().tolist()) == set(range(20))
+    substream = take(source, RankSlice(0, 10, 2, range(1)), 12, "anything")
+    assert set(substream.flatten().tolist()) == set(range(20))
 
 
 @pytest.mark.parametrize(
     "name", ["large", "tiny", "simpleshape-endless", "large:2.5+tiny+simpleshape-endless:0.2"]
 )
 def test_a_lane_depends_neither_on_the_ranks_nor_on_the_resumption(stocked, name):
-    source, share = open_source(stocked, name), Share(5, 6, 3, range(3))
+    source, share = open_source(stocked, name), RankSlice(5, 6, 3, range(3))
     state = torch.get_rng_state()
     whole = take(source, share, 9)
     assert whole.shape == (9, 3, 6)
@@ -84,7 +86,7 @@ def test_a_lane_depends_neither_on_the_ranks_nor_on_the_resumption(stocked, name
 def test_endless_shapes_never_repeat_and_are_never_stored(workspace):
     source = open_source(workspace, "composite-endless")
     assert source.size is None and source.info.datasets == []
-    assert len(take(source, Share(0, 20, 2, range(2)), 3).unique()) == 120
+    assert len(take(source, RankSlice(0, 20, 2, range(2)), 3).unique()) == 120
     assert not workspace.root.exists()
     with pytest.raises(BadInput, match="only for pretraining"):
         open_dataset(workspace, "composite-endless")
@@ -93,7 +95,7 @@ def test_endless_shapes_never_repeat_and_are_never_stored(workspace):
 def test_a_mixture_keeps_its_weights_and_its_members_epochs(stocked):
     source = open_source(stocked, "large:9+tiny")
     assert source.size == 4503 and source.info.datasets == ["large", "tiny"]
-    share = Share(0, 4, 2, range(2))
+    share = RankSlice(0, 4, 2, range(2))
     seen = Counter(take(source, share, 30).flatten().tolist())
     assert [seen.pop(number) for number in (10000, 10001, 10002)] == [8, 8, 8]
     assert len(seen) == 216 and min(seen) >= 0
@@ -110,13 +112,13 @@ def test_a_mixture_is_identified_by_its_proportions(stocked):
 
 def test_a_missing_field_is_refused(stocked):
     with pytest.raises(BadInput, match="'large' has no colors"):
-        open_source(stocked, "large").batches(Share(0, 2), ["points", "colors"])
+        open_source(stocked, "large").batches(RankSlice(0, 2), ["points", "colors"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["large", "simpleshape-endless", "large+composite-endless"])
 def test_streams_reach_a_gpu_without_waiting_for_it(stocked, name):
-    source, share = open_source(stocked, name), Share(0, 128)
+    source, share = open_source(stocked, name), RankSlice(0, 128)
     whole = take(source, share, 12, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:

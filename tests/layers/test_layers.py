@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ssl3d.geometry import take
-from ssl3d.layers import BatchNorm, Dense, EdgeDense, TransformerStack, linear
+from ssl3d.layers import BatchNorm, EdgeLinearNormAct, LinearNormAct, TransformerStack, linear
 
 
 @pytest.fixture(autouse=True)
@@ -44,27 +44,30 @@ def outcome(function, dense, inputs):
 @pytest.mark.parametrize("slope", [0, 0.2, 1])
 @pytest.mark.parametrize("shape", [(6, 3), (4, 10, 3), (2, 3, 5, 12)])
 def test_dense_and_its_maximum(training, slope, shape):
-    dense = randomised(Dense(shape[-1], 16, slope=slope)).double().train(training)
+    dense = randomised(LinearNormAct(shape[-1], 16, slope=slope)).double().train(training)
     x = [torch.randn(shape, dtype=torch.float64) + 3]
-    torch.testing.assert_close(outcome(Dense.forward, dense, x), outcome(plain, dense, x))
+    torch.testing.assert_close(outcome(LinearNormAct.forward, dense, x), outcome(plain, dense, x))
     expected = outcome(lambda dense, x: plain(dense, x).max(-2).values, dense, x)
-    torch.testing.assert_close(outcome(Dense.max, dense, x), expected)
+    torch.testing.assert_close(outcome(LinearNormAct.max, dense, x), expected)
 
 
 @pytest.mark.parametrize("widths", [(40, 48), (40, 160), (16, 64)])
 def test_many_rows_in_fp32_agree_with_fp64(widths):
-    dense, x = randomised(Dense(*widths, slope=1)), torch.randn(300, 16, widths[0]) + 1
+    dense, x = randomised(LinearNormAct(*widths, slope=1)), torch.randn(300, 16, widths[0]) + 1
     exact = copy.deepcopy(dense).double()
-    pairs = (Dense.forward, plain), (Dense.max, lambda dense, x: plain(dense, x).max(-2).values)
+    pairs = (
+        (LinearNormAct.forward, plain),
+        (LinearNormAct.max, lambda dense, x: plain(dense, x).max(-2).values),
+    )
     for fast, slow in pairs:
         ours, truth = outcome(fast, dense, [x]), outcome(slow, exact, [x.double()])
         torch.testing.assert_close(ours, truth, atol=2e-3, rtol=1e-4, check_dtype=False)
 
 
 def test_one_layer_takes_inputs_of_different_shapes_in_one_step():
-    dense, rows, clouds = Dense(3, 16), torch.randn(4, 3), torch.randn(4, 10, 3)
+    dense, rows, clouds = LinearNormAct(3, 16), torch.randn(4, 3), torch.randn(4, 10, 3)
     gradients = []
-    for forward in (Dense.forward, plain):
+    for forward in (LinearNormAct.forward, plain):
         loss = forward(dense, rows).square().sum() + forward(dense, clouds).square().sum()
         gradients.append(torch.autograd.grad(loss, dense.linear.weight))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
@@ -79,7 +82,7 @@ def test_statistics_of_many_equal_rows_keep_their_digits():
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("best", [True, False])
 def test_edges(training, best):
-    dense = randomised(EdgeDense(1, 5, slope=0.2)).double().train(training)
+    dense = randomised(EdgeLinearNormAct(1, 5, slope=0.2)).double().train(training)
     inputs = [torch.randn(3, count, 5, dtype=torch.float64) + 2 for count in (20, 7)]
     index = torch.randint(20, (3, 7, 4))
 
@@ -95,7 +98,7 @@ def test_edges(training, best):
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_variance_from_moments_survives_an_offset_and_a_narrow_direction(precision):
-    dense = Dense(2, 8, bias=False)
+    dense = LinearNormAct(2, 8, bias=False)
     dense.norm.momentum = 1.0
     nn.init.ones_(dense.linear.weight)
     along = torch.randn(4, 500, 1)

@@ -7,7 +7,7 @@ import torch
 from tiny import boxes, pretext_over
 
 from ssl3d.core.workspace import Workspace
-from ssl3d.training import EngineSettings, TrainSettings, join
+from ssl3d.training import EngineSettings, TrainSettings, join_ranks
 from ssl3d.training.engine import Engine
 
 ENGINES = {
@@ -25,9 +25,9 @@ def objective_for(pretext):
     return pretext_over("transformer", pretext, **values)
 
 
-def batch_of(step, lane, poisoned=False):
-    batch = boxes(4, seed=10 * step + lane)
-    if poisoned and (step, lane) == (POISONED_STEP, 1):
+def batch_of(step, place, poisoned=False):
+    batch = boxes(4, seed=10 * step + place)
+    if poisoned and (step, place) == (POISONED_STEP, 1):
         batch["points"][0] = torch.nan
     return batch
 
@@ -37,7 +37,7 @@ def states(pretext, engine, world, poisoned=False):
     with Engine(objective_for(pretext), SETTINGS, SEED, world).started(ENGINES[engine]) as stepper:
         history = []
         for step in range(SETTINGS.steps):
-            stepper.step(step, [batch_of(step, lane, poisoned) for lane in stepper.lanes])
+            stepper.step(step, [batch_of(step, place, poisoned) for place in stepper.own_micro_batches])
             state = stepper.state() | {"norms": stepper.optimiser.norms}
             history.append({name: value.clone() for name, value in state.items()})
     return history
@@ -57,7 +57,7 @@ def whole_batch_gradient(pretext, world):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    world = join(Workspace.at(folder))
+    world = join_ranks(Workspace.at(folder))
     reached = {pretext: whole_batch_gradient(pretext, world) for pretext in ("simclr", "swav", "jepa")}
     for engine in ENGINES:
         reached |= {(pretext, engine): states(pretext, engine, world) for pretext in ("byol", "colorize")}

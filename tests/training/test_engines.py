@@ -68,9 +68,9 @@ def reference(pretext):
     history = []
     for step in range(SETTINGS.steps):
         objective.zero_grad()
-        for lane in (0, 1):
-            torch.manual_seed(derive_seed(SEED, step, lane))
-            views = objective.prepare(cases.batch_of(step, lane))
+        for place in (0, 1):
+            torch.manual_seed(derive_seed(SEED, step, place))
+            views = objective.prepare(cases.batch_of(step, place))
             if judge:
                 gan_backward(objective, *views, players)
             else:

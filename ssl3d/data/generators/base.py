@@ -14,7 +14,7 @@ from ssl3d.geometry import normalise
 
 
 @dataclass(frozen=True)
-class Dice:
+class RandomTensors:
     """Random tensors of the shape `(*shape, *more)`, which leave torch's global random state alone."""
 
     random: torch.Generator
@@ -24,8 +24,8 @@ class Dice:
     def device(self) -> torch.device:
         return self.random.device
 
-    def each(self, *more: int) -> "Dice":
-        return Dice(self.random, (*self.shape, *more))
+    def each(self, *more: int) -> "RandomTensors":
+        return RandomTensors(self.random, (*self.shape, *more))
 
     def uniform(self, low: float, high: float, *more: int) -> Tensor:
         return self._empty(more).uniform_(low, high, generator=self.random)
@@ -63,15 +63,15 @@ class ShapeGenerator(Component):
         return []
 
     @abstractmethod
-    def draw(self, dice: Dice) -> Batch:
-        """One shape for each of the dice (B,): `points` (B, N, 3) of any size, and the other fields.
+    def draw(self, rng: RandomTensors) -> Batch:
+        """One shape for each of the rng (B,): `points` (B, N, 3) of any size, and the other fields.
 
         Endless datasets call it between training steps, so it must not wait for the device.
         """
 
     def batch(self, count: int, random: torch.Generator) -> Batch:
         """Shapes as datasets hold them, on the device of `random`."""
-        shapes = self.draw(Dice(random, (count,)))
+        shapes = self.draw(RandomTensors(random, (count,)))
         shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"].contiguous())
         return {key: rows.to(getattr(torch, FIELD_TYPES[key])).contiguous() for key, rows in shapes.items()}
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ssl3d.data.generators.base import Dice, ShapeGenerator, rotation
+from ssl3d.data.generators.base import RandomTensors, ShapeGenerator, rotation
 from ssl3d.data.generators.sweeps import FORMS, Build, Profile, Section, sample_by_area, sweep
 from ssl3d.data.info import GEOMETRY, Batch
 
@@ -55,10 +55,10 @@ class Composite(ShapeGenerator):
     def class_parts(self) -> list[list[int]]:
         return torch.arange(len(self.classes) * len(ROLES)).view(-1, len(ROLES)).tolist()
 
-    def draw(self, dice: Dice) -> Batch:
-        part_dice = dice.each(self.max_parts)
+    def draw(self, rng: RandomTensors) -> Batch:
+        part_dice = rng.each(self.max_parts)
         form = part_dice.integer(0, len(self.classes) - 1)
-        traits = _traits(tuple(self.classes), dice.device)[form]
+        traits = _traits(tuple(self.classes), rng.device)[form]
         section, profile, build = traits[..., :3].unbind(-1)
         capped = ~part_dice.chance(0.15 * self.open_ends, 2) | (build == Build.FLAT)[..., None]
         size = self._sizes(section, build, part_dice)
@@ -66,11 +66,11 @@ class Composite(ShapeGenerator):
 
         extent = grids.flatten(3).abs().amax(3)
         seat = torch.where(profile == Profile.STRAIGHT, torch.where(section == Section.SQUARE, 1, 0.65), 0)
-        centre, mirrored = self._arrange(extent, seat, dice)
-        present = torch.arange(self.max_parts, device=dice.device) < dice.integer(1, self.max_parts, 1)
+        centre, mirrored = self._arrange(extent, seat, rng)
+        present = torch.arange(self.max_parts, device=rng.device) < rng.integer(1, self.max_parts, 1)
         copies = present * 2 ** mirrored.sum(-1)
-        points, part = sample_by_area(grids + centre[..., None, None], copies, self.points, dice)
-        flipped = _at_points(mirrored, part) & dice.chance(0.5, 3, self.points)
+        points, part = sample_by_area(grids + centre[..., None, None], copies, self.points, rng)
+        flipped = _at_points(mirrored, part) & rng.chance(0.5, 3, self.points)
 
         role, label = _roles(centre, extent), form[:, 0]
         shade = 1 + 0.2 * (role == 1) - 0.45 * (role == 2) - 0.2 * (role == 3)
@@ -82,46 +82,46 @@ class Composite(ShapeGenerator):
             "colors": _at_points(colour.clamp(0, 255).to(torch.uint8), part).mT,
         }
 
-    def _sizes(self, section: Tensor, build: Tensor, dice: Dice) -> Tensor:
+    def _sizes(self, section: Tensor, build: Tensor, rng: RandomTensors) -> Tensor:
         """Half the width, length and depth (B, P, 3). The body, first, is longest and has most area."""
-        width, length, depth = (dice.uniform(math.log(0.45), 0, 3) * self.stretch).exp().unbind(-1)
-        depth = torch.where((section == Section.ROUND) & dice.chance(0.75), width, depth)
-        thin = dice.uniform(0.04, 0.16)
+        width, length, depth = (rng.uniform(math.log(0.45), 0, 3) * self.stretch).exp().unbind(-1)
+        depth = torch.where((section == Section.ROUND) & rng.chance(0.75), width, depth)
+        thin = rng.uniform(0.04, 0.16)
         girth = torch.where(build == Build.LONG, thin, 1)
         size = torch.stack([width * girth, length * torch.where(build == Build.FLAT, thin, 1), depth * girth])
         size = size / size.amax(0)
         area = (size * size.roll(1, 0)).sum(0)
-        scale = (dice.uniform(0.04, 0.4) * area[:, :1] / area).sqrt().minimum(dice.uniform(0.5, 0.9))
+        scale = (rng.uniform(0.04, 0.4) * area[:, :1] / area).sqrt().minimum(rng.uniform(0.5, 0.9))
         scale[:, 0].fill_(1)
         return (size * scale).movedim(0, -1)
 
-    def _posed(self, grids: Tensor, size: Tensor, dice: Dice) -> Tensor:
+    def _posed(self, grids: Tensor, size: Tensor, rng: RandomTensors) -> Tensor:
         """Scale the parts, and bend, lay down or tilt some of them. The body is never tilted."""
-        bow = dice.chance(0.15 * self.bend) * dice.uniform(-0.5, 0.5) * size[..., 1]
+        bow = rng.chance(0.15 * self.bend) * rng.uniform(-0.5, 0.5) * size[..., 1]
         offset = bow[..., None, None] * grids[:, :, 1] ** 2
         grids = grids * size[..., None, None]
         grids[:, :, 0] += offset
-        lying, about_x = dice.chance(0.4 * self.sideways) * (math.pi / 2), dice.chance(0.5)
-        tilt = dice.chance(0.2 * self.tilt) * dice.uniform(-0.7, 0.7)
+        lying, about_x = rng.chance(0.4 * self.sideways) * (math.pi / 2), rng.chance(0.5)
+        tilt = rng.chance(0.2 * self.tilt) * rng.uniform(-0.7, 0.7)
         tilt[:, 0].fill_(0)
         turn = rotation(0, tilt + lying * about_x) @ rotation(2, lying * ~about_x)
         return (turn @ grids.flatten(3)).view_as(grids)
 
-    def _arrange(self, extent: Tensor, seat: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
+    def _arrange(self, extent: Tensor, seat: Tensor, rng: RandomTensors) -> tuple[Tensor, Tensor]:
         """Set each part against a face of an earlier one: centred, flush with an edge, or anywhere.
 
         `extent` (B, P, 3) is half of each bounding box, and `seat` (B, P) how much of a face can carry
         parts. Returns the centres (B, P, 3), and the axes (B, P, 3) along which a part has a twin.
         """
-        shapes, parts = torch.arange(len(extent), device=dice.device), dice.each(self.max_parts)
-        parents = (parts.uniform(0, 1) ** 2 * torch.arange(self.max_parts, device=dice.device)).long()
+        shapes, parts = torch.arange(len(extent), device=rng.device), rng.each(self.max_parts)
+        parents = (parts.uniform(0, 1) ** 2 * torch.arange(self.max_parts, device=rng.device)).long()
         face = one_hot(torch.where(parts.chance(0.55), 1, 2 * parts.integer(0, 1)), 3).bool()
         slide = torch.where(parts.chance(0.6, 3), parts.sign(3), parts.uniform(-1, 1, 3))
         slide = slide * parts.chance(0.7, 3) * seat.gather(1, parents)[..., None]
         base = extent[shapes[:, None], parents]
         side, reach, shift = parts.sign(1), base + 0.85 * extent, slide * (base - extent).abs()
         # Most shapes mirror left to right, and some parts front to back too, as legs do.
-        left_right, front_back = dice.chance(0.8, 1).expand_as(seat), parts.chance(0.4)
+        left_right, front_back = rng.chance(0.8, 1).expand_as(seat), parts.chance(0.4)
         paired = torch.stack([left_right, torch.zeros_like(front_back), front_back], -1) & self.symmetry
 
         centre, mirrored = torch.zeros_like(extent), torch.zeros_like(paired)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssl3d.data.generators.base import Dice, choose
+from ssl3d.data.generators.base import RandomTensors, choose
 
 FAMILIES = ("citrus", "m-convexities", "petal", "lemniscate", "egg", "mouth", "astroid")
 
@@ -24,15 +24,15 @@ class Curves(NamedTuple):
     m: Tensor
 
     @classmethod
-    def draw(cls, dice: Dice) -> "Curves":
-        dice = dice.each(1)
-        family = dice.integer(0, len(FAMILIES) - 1)
+    def draw(cls, rng: RandomTensors) -> "Curves":
+        rng = rng.each(1)
+        family = rng.integer(0, len(FAMILIES) - 1)
         petal = family == FAMILIES.index("petal")
         return cls(
             family,
-            a=torch.where(petal, dice.uniform(1, 2), dice.uniform(0.5, 1.1)),
-            b=choose(family, dice.integer(1, 13), dice.uniform(0.2, 0.9), dice.integer(1, 6)),
-            m=torch.where(petal, dice.integer(1, 6), dice.integer(3, 9)),
+            a=torch.where(petal, rng.uniform(1, 2), rng.uniform(0.5, 1.1)),
+            b=choose(family, rng.integer(1, 13), rng.uniform(0.2, 0.9), rng.integer(1, 6)),
+            m=torch.where(petal, rng.integer(1, 6), rng.integer(3, 9)),
         )
 
     def at(self, turn: Tensor) -> Tensor:

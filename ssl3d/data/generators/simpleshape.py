@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ssl3d.data.generators.base import Dice, ShapeGenerator, rotation
+from ssl3d.data.generators.base import RandomTensors, ShapeGenerator, rotation
 from ssl3d.data.generators.curves import FAMILIES, Curves
 from ssl3d.data.info import Batch
 
@@ -22,30 +22,30 @@ class SimpleShape(ShapeGenerator):
     def classes(self) -> list[str]:
         return [f"{family}-{extrusion}" for family in FAMILIES for extrusion in ("cylinder", "cone")]
 
-    def draw(self, dice: Dice) -> Batch:
-        curves, cone = Curves.draw(dice), dice.chance(0.5)
-        section = curves.at(dice.uniform(-1, 1, self.points))
+    def draw(self, rng: RandomTensors) -> Batch:
+        curves, cone = Curves.draw(rng), rng.chance(0.5)
+        section = curves.at(rng.uniform(-1, 1, self.points))
         section = section / section.amax((1, 2), keepdim=True)
-        height, rise = dice.uniform(0.5, 4, 1, 1), dice.uniform(0, 1, 1, self.points)
+        height, rise = rng.uniform(0.5, 4, 1, 1), rng.uniform(0, 1, 1, self.points)
         width = torch.where(cone[:, None, None], rise, 1)
         points = torch.cat([section * width, height * (rise - 0.5)], 1)
         if self.rotation:
-            points = _rotate(points, dice)
+            points = _rotate(points, rng)
         if self.noise:
-            points = points + _noise(dice, self.points)
+            points = points + _noise(rng, self.points)
         return {"points": points.mT, "label": 2 * curves.family[:, 0] + cone}
 
 
-def _rotate(points: Tensor, dice: Dice) -> Tensor:
+def _rotate(points: Tensor, rng: RandomTensors) -> Tensor:
     """Turn four in five clouds (B, 3, N) by whole degrees about each axis."""
-    x, y, z = (dice.integer(-180, 179, 3) * dice.chance(0.8, 1)).float().deg2rad().unbind(1)
+    x, y, z = (rng.integer(-180, 179, 3) * rng.chance(0.8, 1)).float().deg2rad().unbind(1)
     return rotation(0, x) @ rotation(1, y) @ rotation(2, z) @ points
 
 
-def _noise(dice: Dice, points: int) -> Tensor:
+def _noise(rng: RandomTensors, points: int) -> Tensor:
     """Offsets (B, 3, N) for some points of a shape: none, uniform or Gaussian, in a third of shapes each."""
-    kind = dice.integer(0, 2, 1, 1)
-    touched = (kind > 0) & (dice.uniform(0, 1, 1, points) < dice.uniform(0.3, 0.8, 1, 1))
-    uniform = dice.uniform(-1, 1, 3, points) / dice.integer(15, 20, 1, 1)
-    gaussian = dice.normal(3, points) / dice.integer(20, 30, 1, 1)
+    kind = rng.integer(0, 2, 1, 1)
+    touched = (kind > 0) & (rng.uniform(0, 1, 1, points) < rng.uniform(0.3, 0.8, 1, 1))
+    uniform = rng.uniform(-1, 1, 3, points) / rng.integer(15, 20, 1, 1)
+    gaussian = rng.normal(3, points) / rng.integer(20, 30, 1, 1)
     return touched * torch.where(kind == 1, uniform, gaussian)

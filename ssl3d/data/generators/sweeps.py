@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssl3d.data.generators.base import Dice, choose
+from ssl3d.data.generators.base import RandomTensors, choose
 from ssl3d.data.generators.curves import Curves
 
 _AROUND, _ALONG = 48, 9
@@ -46,38 +46,38 @@ FORMS = {
 }
 
 
-def sweep(section: Tensor, profile: Tensor, capped: Tensor, dice: Dice) -> Tensor:
+def sweep(section: Tensor, profile: Tensor, capped: Tensor, rng: RandomTensors) -> Tensor:
     """Meshes that fill the cube from -1 to 1, as grids of vertices (..., 3, rings, around).
 
     `section` and `profile` are (...). `capped` (..., 2) closes the bottom and the top.
     """
-    radius, height = _profiles(profile, dice)
+    radius, height = _profiles(profile, rng)
     rims = torch.where(capped, 0, radius[..., :: _ALONG - 1])
     radius = torch.cat([rims[..., :1], radius, rims[..., 1:]], -1)
     height = torch.cat([height[..., :1], height, height[..., -1:]], -1)
-    x, z = (_sections(section, dice)[..., None, :] * radius[..., None, :, None]).unbind(-3)
+    x, z = (_sections(section, rng)[..., None, :] * radius[..., None, :, None]).unbind(-3)
     return torch.stack([x, height[..., None].expand_as(x), z], -3)
 
 
-def _sections(section: Tensor, dice: Dice) -> Tensor:
-    turn = torch.linspace(-1, 1, _AROUND + 1, device=dice.device)
+def _sections(section: Tensor, rng: RandomTensors) -> Tensor:
+    turn = torch.linspace(-1, 1, _AROUND + 1, device=rng.device)
     circle = torch.stack([(math.pi * turn).cos(), (math.pi * turn).sin()])
-    curve = Curves.draw(dice).at(turn)
+    curve = Curves.draw(rng).at(turn)
     square = circle / circle.abs().amax(0)
     return choose(section[..., None, None], square, circle, curve / curve.abs().amax(-1, keepdim=True))
 
 
-def _profiles(profile: Tensor, dice: Dice) -> tuple[Tensor, Tensor]:
+def _profiles(profile: Tensor, rng: RandomTensors) -> tuple[Tensor, Tensor]:
     """The radius and the height (..., along) of each ring."""
-    t, profile = torch.linspace(-1, 1, _ALONG, device=dice.device), profile[..., None]
-    tapered = 1 - dice.uniform(0.4, 1, 1) * (1 + t * dice.sign(1)) / 2
-    turned = 0.65 + 0.35 * (dice.uniform(2, 4, 1) * t + dice.uniform(0, 2 * math.pi, 1)).sin()
+    t, profile = torch.linspace(-1, 1, _ALONG, device=rng.device), profile[..., None]
+    tapered = 1 - rng.uniform(0.4, 1, 1) * (1 + t * rng.sign(1)) / 2
+    turned = 0.65 + 0.35 * (rng.uniform(2, 4, 1) * t + rng.uniform(0, 2 * math.pi, 1)).sin()
     latitude = t * math.pi / 2
     radius = choose(profile, torch.ones_like(t), tapered, latitude.cos(), turned)
     return radius / radius.amax(-1, keepdim=True), torch.where(profile == Profile.BALL, latitude.sin(), t)
 
 
-def sample_by_area(grids: Tensor, copies: Tensor, points: int, dice: Dice) -> tuple[Tensor, Tensor]:
+def sample_by_area(grids: Tensor, copies: Tensor, points: int, rng: RandomTensors) -> tuple[Tensor, Tensor]:
     """Points (B, 3, N) on meshes (B, P, 3, rings, around), and the mesh (B, N) of each.
 
     A mesh's area counts `copies` (B, P) times.
@@ -89,7 +89,7 @@ def sample_by_area(grids: Tensor, copies: Tensor, points: int, dice: Dice) -> tu
     corners = (vertices[..., :-1, :-1], vertices[..., 1:, 1:])
     areas = torch.stack([_area(right - corner, above - corner) for corner in corners], -1)
     total = (areas * copies[:, :, None, None, None]).flatten(1).cumsum(1)
-    triangle = torch.searchsorted(total, (1 - dice.uniform(0, 1, points)) * total[:, -1:])
+    triangle = torch.searchsorted(total, (1 - rng.uniform(0, 1, points)) * total[:, -1:])
 
     cell, upper = triangle // 2, triangle % 2
     row, column = cell // (around - 1), cell % (around - 1)
@@ -99,8 +99,8 @@ def sample_by_area(grids: Tensor, copies: Tensor, points: int, dice: Dice) -> tu
     own, first, second = (
         vertices.gather(2, origin + offset) for offset in (upper[:, None] * (around + 1), 1, around)
     )
-    across = first.lerp(second, dice.uniform(0, 1, 1, points))
-    return own.lerp(across, dice.uniform(0, 1, 1, points).sqrt()), mesh
+    across = first.lerp(second, rng.uniform(0, 1, 1, points))
+    return own.lerp(across, rng.uniform(0, 1, 1, points).sqrt()), mesh
 
 
 def _area(first: Tensor, second: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from ssl3d.core.wording import counted
 from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo
 from ssl3d.data.packing.layout import Layout
 from ssl3d.data.packing.own import OWN_FILES
-from ssl3d.data.packing.spool import Record
+from ssl3d.data.packing.spool import SpooledCloud
 
 _TURNS = {
     "x": "Turned from X up to Y up.",
@@ -15,7 +15,7 @@ _TURNS = {
 }
 
 
-def account(layout: Layout, splits: Mapping[str, Sequence[Record]], info: DatasetInfo) -> Iterator[str]:
+def account(layout: Layout, splits: Mapping[str, Sequence[SpooledCloud]], info: DatasetInfo) -> Iterator[str]:
     records = [record for members in splits.values() for record in members]
     if layout.up != "y" or layout.name == OWN_FILES:
         yield _TURNS[layout.up]

@@ -20,7 +20,7 @@ from ssl3d.data.packing.layout import Entry, Item, Layout
 from ssl3d.data.packing.recognise import recognise
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.packing.splits import assign_splits, shuffled_splits
-from ssl3d.data.packing.spool import Record, Spool
+from ssl3d.data.packing.spool import Spool, SpooledCloud
 from ssl3d.data.readers.clouds import Findings
 from ssl3d.data.readers.folders import list_files
 from ssl3d.data.readers.parallel import count_workers, map_in_order
@@ -103,13 +103,13 @@ def _sample_all(layout: Layout, settings: PackSettings, spool: Spool) -> list[st
     return findings.notes()
 
 
-def _sample(entry: Entry, layout: Layout, seed: int) -> Iterator[tuple[Record | None, Cloud, Findings]]:
+def _sample(entry: Entry, layout: Layout, seed: int) -> Iterator[tuple[SpooledCloud | None, Cloud, Findings]]:
     try:
         with reading(entry.path):
             for item in entry.read(entry.path):
                 _check_labels(item, layout)
                 cloud = draw(item.shape, layout.up, seed, keep_order=layout.keep_order)
-                yield Record.of(item, cloud), cloud, Findings.of(item.shape)
+                yield SpooledCloud.of(item, cloud), cloud, Findings.of(item.shape)
     except Unreadable as error:
         yield None, {}, Findings([str(error)])
 
@@ -125,13 +125,13 @@ def _check_labels(item: Item, layout: Layout) -> None:
             raise BadInput(f"the parts of this {layout.classes[item.label]} must be {first} to {last}")
 
 
-def _stored(record: Record, spool: Spool, points: int, lacking: set[str]) -> dict[str, Any]:
+def _stored(record: SpooledCloud, spool: Spool, points: int, lacking: set[str]) -> dict[str, Any]:
     cloud = resized(spool.read(record), points)
     label = {} if record.label is None else {"label": record.label}
     return {"name": record.name, **label, **{field: cloud[field] for field in cloud.keys() - lacking}}
 
 
-def _parts_seen(records: Sequence[Record], layout: Layout) -> list[list[int]]:
+def _parts_seen(records: Sequence[SpooledCloud], layout: Layout) -> list[list[int]]:
     seen: dict[int | None, set[int]] = defaultdict(set)
     for record in records:
         seen[record.label].update(record.parts)

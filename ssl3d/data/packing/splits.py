@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ssl3d.core.settings import derive_seed
-from ssl3d.data.packing.spool import Record
+from ssl3d.data.packing.spool import SpooledCloud
 
 _USUAL_ORDER = {"train": 0, "val": 1, "test": 2}
 
 
-def assign_splits(records: Sequence[Record], test_fraction: float, seed: int) -> None:
+def assign_splits(records: Sequence[SpooledCloud], test_fraction: float, seed: int) -> None:
     """Hold out `test_fraction` of each class: at least one shape, but never its last.
 
     Families and copies of one cloud stay on one side, so that nothing in test was trained on.
@@ -35,7 +35,7 @@ def assign_splits(records: Sequence[Record], test_fraction: float, seed: int) ->
                 record.split = "test" if rank < held_out else "train"
 
 
-def shuffled_splits(records: Sequence[Record], seed: int) -> dict[str, list[Record]]:
+def shuffled_splits(records: Sequence[SpooledCloud], seed: int) -> dict[str, list[SpooledCloud]]:
     """Sources are often sorted by class, and a stream shuffles only so far."""
     splits = defaultdict(list)
     for record in records:

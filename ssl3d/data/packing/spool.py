@@ -13,7 +13,7 @@ from ssl3d.data.readers import Cloud
 
 
 @dataclass(slots=True)
-class Record:
+class SpooledCloud:
     """What stays in memory of a cloud."""
 
     name: str
@@ -29,7 +29,7 @@ class Record:
     offset: int = 0
 
     @classmethod
-    def of(cls, item: Item, cloud: Cloud) -> "Record":
+    def of(cls, item: Item, cloud: Cloud) -> "SpooledCloud":
         content = hashlib.sha1(b"".join(cloud[field].tobytes() for field in ("points", "centre", "scale")))
         return cls(
             item.name,
@@ -46,13 +46,13 @@ class Record:
 class Spool:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.records: list[Record] = []
+        self.records: list[SpooledCloud] = []
 
-    def add(self, record: Record, cloud: Cloud) -> None:
+    def add(self, record: SpooledCloud, cloud: Cloud) -> None:
         record.offset = self._file.seek(0, os.SEEK_END)
         pickle.dump(cloud, self._file, protocol=5)
         self.records.append(record)
 
-    def read(self, record: Record) -> Cloud:
+    def read(self, record: SpooledCloud) -> Cloud:
         self._file.seek(record.offset)
         return pickle.load(self._file)

@@ -14,7 +14,7 @@ from ssl3d.core.files import remove_partials
 from ssl3d.core.workspace import Workspace
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.environment import software
-from ssl3d.training.ranks import World, join
+from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.signals import listening
 
 Result = dict[str, Any]
@@ -28,14 +28,14 @@ def perform(
     Every rank calls this and does `work`. Rank 0 holds the lock, and its result counts.
     `work` may be cut off at any moment, and is then called again.
     """
-    world = join(workspace)
+    world = join_ranks(workspace)
     folder = Folder.of(workspace, record)
     if world.device.type == "cuda":  # so that a grid compiles each network once
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(workspace.cache / "compiled"))
     else:
         keep_freed_memory()
 
-    with listening(patient=False), ExitStack() as held:
+    with listening(deferred=False), ExitStack() as held:
 
         def claim() -> Result | None:
             if rerun:
@@ -57,7 +57,7 @@ def perform(
         if result := world.on_main(claim):
             return result
         try:
-            with listening(patient=False):  # again, so that an error which a signal caused is no failure
+            with listening(deferred=False):  # again, so that an error which a signal caused is no failure
                 result = _within_memory(work, folder, world)
             return world.on_main(lambda: finish(result))
         except Exception as error:

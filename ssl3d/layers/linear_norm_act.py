@@ -9,7 +9,7 @@ from ssl3d.layers.norm import BatchNorm, mapped_moments
 from ssl3d.layers.products import Linear, linear, linear_max
 
 
-class Dense(nn.Module):
+class LinearNormAct(nn.Module):
     """Linear, BN and activation: (..., in_width) -> (..., out_width).
 
     `slope` is that of the activation below zero: 0 for ReLU, 0.2 for LeakyReLU, 1 for no activation.
@@ -50,10 +50,10 @@ class Dense(nn.Module):
 
 
 def mlp(*widths: int, bias: bool = True, slope: float = 0.0, dropout: float = 0.0) -> nn.Sequential:
-    """A `Dense` from each width to the next, each followed by dropout if asked for."""
+    """A `LinearNormAct` from each width to the next, each followed by dropout if asked for."""
     layers = nn.Sequential()
     for in_width, out_width in pairwise(widths):
-        layers.append(Dense(in_width, out_width, bias=bias, slope=slope))
+        layers.append(LinearNormAct(in_width, out_width, bias=bias, slope=slope))
         if dropout:
             layers.append(nn.Dropout(dropout))
     return layers

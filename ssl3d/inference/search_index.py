@@ -1,4 +1,4 @@
-"""Shapes to search among. A shelf has `features`, and gives the `match` and the `cloud` of each row."""
+"""Shapes to search among. An index has `features`, and gives the `match` and the `cloud` of each row."""
 
 import logging
 from dataclasses import asdict, dataclass
@@ -31,7 +31,7 @@ class Match:
     split: str | None = None
 
 
-class SplitShelf:
+class SplitIndex:
     def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, dataset: Dataset, split: str):
         self.dataset, self.split = dataset, split
         self.features = stored_features(
@@ -50,7 +50,7 @@ class SplitShelf:
         return self.dataset.read(self.split, [field], [row])[field][0].numpy()
 
 
-class FolderShelf:
+class FolderIndex:
     """Only the files that are new or changed since the last search are encoded."""
 
     def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, folder: Path, inputs: Inputs):

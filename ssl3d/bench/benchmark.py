@@ -25,7 +25,7 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe, stored_names
 from ssl3d.data.workers import most_workers
 from ssl3d.runs.environment import software
-from ssl3d.training import RunSettings, join
+from ssl3d.training import RunSettings, join_ranks
 from ssl3d.training.signals import listening
 
 log = logging.getLogger(__name__)
@@ -42,13 +42,13 @@ def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict
         raise BadInput("The benchmark starts its own processes. Run it once, not on several ranks.")
     RunSettings.check_keys(nest(given))
     began = time.monotonic()
-    with listening(patient=False), _scratch_beside(workspace) as scratch:
+    with listening(deferred=False), _scratch_beside(workspace) as scratch:
         planned = {part: _plan(part, scratch, given) for part in parts or USUAL_PARTS}
         tables = {}
         for part, measure in planned.items():
             log.info("Timing: %s", part)
             tables[part] = measure()
-        environment = {"hardware": join(scratch).hardware(), **software(), "numba": version("numba")}
+        environment = {"hardware": join_ranks(scratch).hardware(), **software(), "numba": version("numba")}
     if torch.cuda.is_available():
         environment |= {"triton": version("triton"), "cuda": str(torch.version.cuda)}
     return {"environment": environment, "parts": tables, "seconds": time.monotonic() - began}
@@ -90,7 +90,7 @@ def _on_two_ranks(scratch: Workspace, case: Case) -> Case:
     if torch.cuda.device_count() == 1:
         raise BadInput("Two ranks need two GPUs. To time them on the CPU, set CUDA_VISIBLE_DEVICES=''.")
     train = case.train(scratch)
-    if train.lanes == 1:
+    if train.micro_batches == 1:
         case = case.with_train(micro_batch_size=train.batch_size // 2)
     case.train(scratch).check_ranks(2)
     return case

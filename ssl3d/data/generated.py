@@ -25,13 +25,13 @@ def read_count(text: str) -> int | None:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GeneratedSet:
     generator: ShapeGenerator
     count: int | None
     """Of the train split. None is endless."""
 
     @classmethod
-    def named(cls, name: str) -> "Recipe | None":
+    def named(cls, name: str) -> "GeneratedSet | None":
         """The recipe behind a name like `simpleshape-10k` or `composite-endless`, if it is one."""
         generator, _, amount = name.rpartition("-")
         count = read_count(amount)

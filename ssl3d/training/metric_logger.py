@@ -19,7 +19,7 @@ from ssl3d.training.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class MetricLogger:
     """Rank 0 writes; on the other ranks it does nothing."""
 
     def __init__(self, folder: Folder, settings: TrainSettings, first_step: int, world: World) -> None:
