@@ -49,11 +49,11 @@ def grid(
     Settings override the file's. evaluate.KEY goes to all evaluations, and cluster.KEY to the cluster file.
     """
     from ssl3d.core.notation import read_assignments
-    from ssl3d.grid.ablation import Ablation, take_group
-    from ssl3d.grid.cluster import Cluster
     from ssl3d.grid.launch import Launch
-    from ssl3d.grid.planning import Plan
-    from ssl3d.grid.status import is_finished, left_out_lines, status_table, summary
+    from ssl3d.grid.plan.ablation import Ablation, take_group
+    from ssl3d.grid.plan.plan import Plan
+    from ssl3d.grid.slurm.cluster import Cluster
+    from ssl3d.grid.watch.status import is_finished, left_out_lines, status_table, summary
 
     overrides = read_assignments(settings or ())
     for_cluster = take_group(overrides, "cluster")
@@ -135,7 +135,7 @@ def _publish(workspace: Workspace, document: dict[str, Any]) -> list[str]:
 @command
 def status(workspace: Workspace, ablation: _Launched = None) -> Reply:
     """Show where each run stands, and why any has failed."""
-    from ssl3d.grid.status import left_out_lines, status_table, summary, survey
+    from ssl3d.grid.watch.status import left_out_lines, status_table, summary, survey
 
     document = survey(workspace, ablation)
     rows = document["runs"]
@@ -156,7 +156,7 @@ def logs(
     """Show the logs of a run's jobs, oldest first."""
     from collections import deque
 
-    from ssl3d.grid.control import log_files
+    from ssl3d.grid.watch.control import log_files
     from ssl3d.runs import find_folder
 
     folder, tails = find_folder(workspace, run), []
@@ -175,8 +175,8 @@ def cancel(
     ablation: _Launched = None,
 ) -> Reply:
     """Stop the workspace's jobs. Running ones save first, so launching again resumes them."""
-    from ssl3d.grid import control
-    from ssl3d.grid.status import summary, survey
+    from ssl3d.grid.watch import control
+    from ssl3d.grid.watch.status import summary, survey
 
     count = control.cancel(workspace, runs or (), ablation)
     document = survey(workspace, ablation)
@@ -196,9 +196,9 @@ def doctor(
     """Check the installation and the cluster file, with a tiny real run. It takes cluster.KEY settings."""
     from ssl3d.core.errors import BadInput
     from ssl3d.core.notation import read_assignments
-    from ssl3d.grid.ablation import take_group
-    from ssl3d.grid.cluster import Cluster
     from ssl3d.grid.doctor import examine
+    from ssl3d.grid.plan.ablation import take_group
+    from ssl3d.grid.slurm.cluster import Cluster
 
     overrides = read_assignments(settings or ())
     resources = Cluster.read(cluster, {}, take_group(overrides, "cluster"))

@@ -5,12 +5,12 @@ import uuid
 from typing import Any
 
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.ablation import Ablation
-from ssl3d.grid.cluster import Cluster
-from ssl3d.grid.control import cancel, log_files
 from ssl3d.grid.launch import Launch, Launcher
-from ssl3d.grid.planning import Plan
-from ssl3d.grid.status import is_finished
+from ssl3d.grid.plan.ablation import Ablation
+from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.slurm.cluster import Cluster
+from ssl3d.grid.watch.control import cancel, log_files
+from ssl3d.grid.watch.status import is_finished
 from ssl3d.runs import Folder
 from ssl3d.runs.environment import software
 

@@ -10,16 +10,19 @@ from filelock import FileLock
 
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.wording import counted
-from ssl3d.grid import listing, local, slurm, submission
-from ssl3d.grid.arrays import Array, arrays_of, fitting_ranks
-from ssl3d.grid.batches import Batch, Ticket, jobs_folder, latest_by_key, live_tickets, tickets
-from ssl3d.grid.cluster import Cluster
-from ssl3d.grid.estimate import estimate
-from ssl3d.grid.jobs import jobs_left
-from ssl3d.grid.planning import Plan
-from ssl3d.grid.status import Row, run_row
-from ssl3d.grid.watch import watching
-from ssl3d.grid.work import Job
+from ssl3d.grid.jobs.job import Job
+from ssl3d.grid.jobs.submissions import Batch, Ticket, jobs_folder, latest_by_key, live_tickets, tickets
+from ssl3d.grid.local import launcher as local
+from ssl3d.grid.plan import listing
+from ssl3d.grid.plan.estimate import estimate
+from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.plan.remaining import jobs_left
+from ssl3d.grid.slurm import commands as slurm
+from ssl3d.grid.slurm import launcher as submission
+from ssl3d.grid.slurm.arrays import Array, arrays_of, fitting_ranks
+from ssl3d.grid.slurm.cluster import Cluster
+from ssl3d.grid.watch.progress import watching
+from ssl3d.grid.watch.status import Row, run_row
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.outcomes import Outcome, read_outcome
 

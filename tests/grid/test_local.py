@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ssl3d.grid.batches import Batch
+from ssl3d.grid.jobs.submissions import Batch
 
 ONE_WORKER = "cluster.parallel=1"
 

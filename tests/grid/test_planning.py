@@ -4,9 +4,9 @@ import codecs
 
 import pytest
 
-from ssl3d.grid import listing
-from ssl3d.grid.ablation import Ablation
-from ssl3d.grid.planning import Plan
+from ssl3d.grid.plan import listing
+from ssl3d.grid.plan.ablation import Ablation
+from ssl3d.grid.plan.plan import Plan
 from ssl3d.runs.ablations import read_listing
 
 BASE = {

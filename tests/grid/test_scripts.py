@@ -7,9 +7,9 @@ import pytest
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.cluster import Cluster
-from ssl3d.grid.slurm import Partition, minutes_in
-from ssl3d.grid.submission import check_path
+from ssl3d.grid.slurm.cluster import Cluster
+from ssl3d.grid.slurm.commands import Partition, minutes_in
+from ssl3d.grid.slurm.launcher import check_path
 
 
 @pytest.fixture(autouse=True)

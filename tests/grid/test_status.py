@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ssl3d.grid.batches import ENDS, STARTS, Batch
+from ssl3d.grid.jobs.submissions import ENDS, STARTS, Batch
 from ssl3d.runs import Folder, Record
 
 

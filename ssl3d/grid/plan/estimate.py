@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ssl3d.grid.planning import Plan
-from ssl3d.grid.work import Job
+from ssl3d.grid.jobs.job import Job
+from ssl3d.grid.plan.plan import Plan
 from ssl3d.runs import Record
 
 
-class Network(NamedTuple):
+class EncoderCost(NamedTuple):
     clouds_per_second: float
     """Under `byol`, with 1,024 points."""
     parameters: float
 
 
-_NETWORKS = {
-    "pointnet": Network(11_000, 2.8e6),
-    "pointnet-plain": Network(36_000, 0.15e6),
-    "pointnet2": Network(2_700, 0.8e6),
-    "dgcnn": Network(2_000, 0.6e6),
-    "transformer": Network(5_000, 22e6),
-    "transformer-base": Network(1_700, 86e6),
-    "transformer-large": Network(550, 303e6),
-    "pointmlp": Network(800, 12.6e6),
-    "pointmlp-elite": Network(2_700, 0.45e6),
+_ENCODER_COSTS = {
+    "pointnet": EncoderCost(11_000, 2.8e6),
+    "pointnet-plain": EncoderCost(36_000, 0.15e6),
+    "pointnet2": EncoderCost(2_700, 0.8e6),
+    "dgcnn": EncoderCost(2_000, 0.6e6),
+    "transformer": EncoderCost(5_000, 22e6),
+    "transformer-base": EncoderCost(1_700, 86e6),
+    "transformer-large": EncoderCost(550, 303e6),
+    "pointmlp": EncoderCost(800, 12.6e6),
+    "pointmlp-elite": EncoderCost(2_700, 0.45e6),
 }
 # Against `byol`, which makes two passes forward and backward and two more forward.
 _RELATIVE_COST = {"simsiam": 0.75, "simclr": 0.75, "mae": 1 / 3, "jepa": 0.4, "colorize": 0.6, "none": 0}
@@ -43,7 +43,7 @@ def estimate(plan: Plan, jobs: Sequence[Job]) -> Estimate:
         if not job.run:
             disk += plan.dataset(job.name).size
             continue
-        network = _NETWORKS.get(job.run.settings["encoder"]["name"], _NETWORKS["transformer"])
+        network = _ENCODER_COSTS.get(job.run.settings["encoder"]["name"], _ENCODER_COSTS["transformer"])
         for record in job.records:
             if "train" in record.settings:
                 seconds += _byol_clouds(plan, record) / network.clouds_per_second

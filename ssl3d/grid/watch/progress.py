@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.live import Live
 
-from ssl3d.grid.status import Row, has_failed, is_finished, status_table, summary
+from ssl3d.grid.watch.status import Row, has_failed, is_finished, status_table, summary
 
 
 @contextmanager

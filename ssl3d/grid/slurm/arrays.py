@@ -12,10 +12,10 @@ from submitit.slurm import slurm as submitit_slurm
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.batches import STARTS, Batch, jobs_folder
-from ssl3d.grid.cluster import Cluster
-from ssl3d.grid.slurm import Partition
-from ssl3d.grid.work import Job, Kind
+from ssl3d.grid.jobs.job import Job, Kind
+from ssl3d.grid.jobs.submissions import STARTS, Batch, jobs_folder
+from ssl3d.grid.slurm.cluster import Cluster
+from ssl3d.grid.slurm.commands import Partition
 from ssl3d.runs.environment import code_version
 from ssl3d.training import RunSettings
 

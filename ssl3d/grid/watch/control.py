@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ssl3d.core.errors import WorkFailed
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid import slurm
-from ssl3d.grid.batches import Ticket, live_tickets, tickets
-from ssl3d.grid.work import dataset_key
+from ssl3d.grid.jobs.job import dataset_key
+from ssl3d.grid.jobs.submissions import Ticket, live_tickets, tickets
+from ssl3d.grid.slurm import commands as slurm
 from ssl3d.runs import Folder, find_folder
 from ssl3d.runs.ablations import read_listing
 

@@ -20,8 +20,8 @@ import torch
 from ssl3d.core.errors import Stopped, WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.workers import most_workers
-from ssl3d.grid.batches import ENDS, STARTS, Batch
-from ssl3d.grid.work import Job, attempt, start_log
+from ssl3d.grid.jobs.job import Job, attempt, start_log
+from ssl3d.grid.jobs.submissions import ENDS, STARTS, Batch
 from ssl3d.runs import Folder
 from ssl3d.training.signals import Listener, listening
 

@@ -13,7 +13,7 @@ from typing import Literal
 from ssl3d.core.errors import Damaged, WorkFailed
 from ssl3d.core.files import read_document, write_document
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid import slurm
+from ssl3d.grid.slurm import commands as slurm
 from ssl3d.runs import Folder
 
 log = logging.getLogger(__name__)

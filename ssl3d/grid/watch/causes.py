@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from ssl3d.grid.batches import ENDS, STARTS, Ticket
+from ssl3d.grid.jobs.submissions import ENDS, STARTS, Ticket
 
 _VERDICTS = {
     r"oom[-_]kill|Out Of Memory|[Ee]xceeded (job )?memory limit": (

@@ -23,10 +23,10 @@ from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import atomically
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid import slurm
-from ssl3d.grid.arrays import PYTHON, Array, frozen_code
-from ssl3d.grid.batches import Ticket, live_tickets
-from ssl3d.grid.work import Job, run_on_slurm
+from ssl3d.grid.jobs.job import Job, run_on_slurm
+from ssl3d.grid.jobs.submissions import Ticket, live_tickets
+from ssl3d.grid.slurm import commands as slurm
+from ssl3d.grid.slurm.arrays import PYTHON, Array, frozen_code
 
 log = logging.getLogger(__name__)
 

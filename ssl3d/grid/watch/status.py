@@ -8,8 +8,8 @@ from typing import Any
 
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.batches import Ticket, latest_by_key, tickets
-from ssl3d.grid.causes import cause_of_end
+from ssl3d.grid.jobs.submissions import Ticket, latest_by_key, tickets
+from ssl3d.grid.watch.causes import cause_of_end
 from ssl3d.runs import all_runs
 from ssl3d.runs.ablations import LeftOut, ablation_names, read_listing
 from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome

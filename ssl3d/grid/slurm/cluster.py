@@ -17,7 +17,7 @@ from ssl3d.core.notation import merge, read_yaml
 from ssl3d.core.settings import Settings
 from ssl3d.encoders import ENCODERS
 from ssl3d.grid.configs import find_config
-from ssl3d.grid.slurm import Partition, minutes_in
+from ssl3d.grid.slurm.commands import Partition, minutes_in
 
 # A line break would end the #SBATCH line, whatever the quotes.
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]+$")]

@@ -11,7 +11,7 @@ from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.evaluation import plan_evaluation
-from ssl3d.grid.ablation import Ablation, Cell, Values, varying_keys
+from ssl3d.grid.plan.ablation import Ablation, Cell, Values, varying_keys
 from ssl3d.runs import Record
 from ssl3d.training import NotApplicable, control_of, plan_run
 from ssl3d.training.run_settings import CONTROL

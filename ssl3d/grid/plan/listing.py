@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ssl3d.core.errors import Damaged
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.planning import Plan, PlannedRun, tell_controls_apart
+from ssl3d.grid.plan.plan import Plan, PlannedRun, tell_controls_apart
 from ssl3d.runs import Folder
 from ssl3d.runs.ablations import (
     LeftOut,

@@ -3,8 +3,8 @@
 from collections.abc import Container
 
 from ssl3d.evaluation import trains
-from ssl3d.grid.planning import Plan
-from ssl3d.grid.work import Job, dataset_key
+from ssl3d.grid.jobs.job import Job, dataset_key
+from ssl3d.grid.plan.plan import Plan
 from ssl3d.runs import Folder, Record
 from ssl3d.training.run_settings import CONTROL
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid import slurm
-from ssl3d.grid.batches import ENDS
+from ssl3d.grid.jobs.submissions import ENDS
+from ssl3d.grid.slurm import commands as slurm
 from ssl3d.runs import Folder, Record
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Following and stopping jobs. Nothing here imports torch."""
