@@ -1,13 +1,14 @@
 """Batched geometry. It runs in fp32 under autocast, with no host synchronisation."""
 
+from ssl3d.geometry.backends import KernelFailed, triton_fault, use_triton
 from ssl3d.geometry.chamfer import chamfer
-from ssl3d.geometry.compiler import require_c_compiler
 from ssl3d.geometry.grouping import Patches, interpolate, make_patches, take
 from ssl3d.geometry.neighbours import ball_neighbours, nearest_neighbours
 from ssl3d.geometry.normalise import normalise
 from ssl3d.geometry.sampling import farthest_points, random_indices
 
 __all__ = [
+    "KernelFailed",
     "Patches",
     "ball_neighbours",
     "chamfer",
@@ -17,6 +18,7 @@ __all__ = [
     "nearest_neighbours",
     "normalise",
     "random_indices",
-    "require_c_compiler",
     "take",
+    "triton_fault",
+    "use_triton",
 ]

@@ -4,14 +4,16 @@ import torch
 from geometry import oracle
 from geometry.oracle import lattice, scattered, spoiled
 
-from ssl3d.geometry import ball_neighbours, cuda, farthest_points, nearest_neighbours, operators
+from ssl3d.geometry import backends, ball_neighbours, cuda, farthest_points, nearest_neighbours, precision
 
-operators.kernels = lambda device: cuda
+backends.run = lambda search, *arguments: getattr(cuda, search)(*arguments)
 # Small limits send small clouds down the paths of large ones.
 cuda.sampling.BLOCK_LIMIT = 64
 cuda.neighbours.DISTANCES_LIMIT = 500
 # The interpreter cannot multiply bfloat16; the kernel is the same for float16.
-cuda.neighbours.PRODUCT_DTYPE = torch.float16
+precision.PRODUCT_DTYPE = torch.float16
+
+assert backends._disagreement(torch.device("cpu")) is None
 
 for count, k in [(1, 1), (20, 20), (64, 9), (150, 12)]:
     for points in scattered(2, count, 3), lattice(2, count, 3).double() + 1e12, torch.ones(1, count, 3):

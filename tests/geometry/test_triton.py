@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ssl3d.core.errors import WorkFailed
-from ssl3d.geometry import farthest_points, nearest_neighbours, operators
+from ssl3d.geometry import backends, farthest_points, nearest_neighbours
 
 triton = pytest.importorskip("triton")
 
@@ -49,7 +48,7 @@ def compiled(monkeypatch):
         binaries.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options=values))
 
     monkeypatch.setattr(JITFunction, "run", compile_instead)
-    monkeypatch.setattr(operators, "kernels", lambda device: cuda)
+    monkeypatch.setattr(backends, "run", lambda search, *arguments: getattr(cuda, search)(*arguments))
     return binaries
 
 
@@ -82,11 +81,3 @@ def test_the_neighbour_search_compiles_with_tensor_cores_for_bfloat16_alone(
     measure, select = compiled
     assert measure.asm["cubin"] and select.asm["cubin"]
     assert ("mma" in measure.asm["ptx"]) == (dtype == torch.bfloat16)
-
-
-def test_a_missing_c_compiler_is_explained(monkeypatch, tmp_path):
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    operators.kernels.cache_clear()
-    with pytest.raises(WorkFailed, match="need a C compiler"):
-        operators.kernels("cuda")

@@ -7,36 +7,35 @@ from torch import Tensor
 
 from ssl3d.geometry.blocks import blocks
 from ssl3d.geometry.cuda.ranks import rank
+from ssl3d.geometry.precision import by_products
 
 DISTANCES_LIMIT = 2**25
 """Distances held at a time: 128 MiB."""
-PRODUCT_DTYPE = torch.bfloat16
-"""Features of this type are coarse enough to be compared on tensor cores."""
 
 
 def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distances: Tensor) -> None:
     """Fill `index` and `distances` (B, Q, k) from contiguous `queries` (B, Q, D) and `points` (B, N, D)."""
     integer = torch.int64 if distances.dtype == torch.float64 else torch.int32
     floor_rank = int(torch.tensor(floor, dtype=distances.dtype, device="cpu").view(integer))
-    by_products = points.dtype == PRODUCT_DTYPE and 16 <= points.shape[2] <= 256
-    if not by_products:
+    on_tensor_cores = by_products(points)
+    if not on_tensor_cores:
         # Axis by axis, neighbouring threads then read neighbouring addresses.
         queries, points = (cloud.to(distances.dtype).mT.contiguous().mT for cloud in (queries, points))
     with torch.cuda.device_of(points):
         for clouds, rows in blocks(queries, points, DISTANCES_LIMIT):
-            ranks = _measure(queries[clouds, rows], points[clouds], integer, by_products)
+            ranks = _measure(queries[clouds, rows], points[clouds], integer, on_tensor_cores)
             _select(ranks, floor_rank, index[clouds, rows], distances[clouds, rows].view(integer))
 
 
-def _measure(queries: Tensor, points: Tensor, integer: torch.dtype, by_products: bool) -> Tensor:
+def _measure(queries: Tensor, points: Tensor, integer: torch.dtype, on_tensor_cores: bool) -> Tensor:
     (clouds, rows, width), count = queries.shape, points.shape[1]
     ranks = points.new_empty((clouds, rows, count), dtype=integer)
     # For differences, one warp's tile gives each thread 16 × 4 sums, so that loads do not limit it.
-    down, across = (64, 64) if by_products else (16, 128)
+    down, across = (64, 64) if on_tensor_cores else (16, 128)
     grid = (clouds * triton.cdiv(rows, down) * triton.cdiv(count, across),)
     arguments = queries, points, ranks, rows, count, queries.stride(0)
     sizes = {"WIDTH": width, "DOWN": down, "ACROSS": across}
-    if by_products:
+    if on_tensor_cores:
         measure_products[grid](*arguments, AXES=triton.next_power_of_2(width), **sizes)
     else:
         measure_differences[grid](*arguments, queries.stride(2), num_warps=1, **sizes)
