@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ssl3d.bench.timing import Row, seconds
+from ssl3d.core.devices import usable_device
 from ssl3d.data import GENERATORS
-from ssl3d.encoders.features import best_device
 from ssl3d.geometry import farthest_points, nearest_neighbours
 
 Peers = Iterator[tuple[str, Callable[[], object]]]
@@ -28,7 +28,7 @@ SEARCHES = [
 
 
 def time_kernels() -> list[Row]:
-    device, rows = best_device(), []
+    device, rows = usable_device(), []
     clouds = 128 if device.type == "cuda" else 8
     for count, k in SAMPLINGS:
         points = _clouds(clouds, count, 3).to(device)

@@ -12,13 +12,9 @@ from ssl3d.encoders.base import Encoder
 _POINTS_AT_ONCE = {"cpu": 8 * 1024, "cuda": 64 * 1024}
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 @torch.no_grad()
 def pooled_features(encoder: Encoder, points: Tensor) -> Tensor:
-    """(B, N, 3) anywhere -> (B, D) on the CPU, computed on the encoder's device."""
+    """Encode `points` (B, N, 3) on the encoder's device, and return the features (B, D) on the CPU."""
     device = next(encoder.parameters()).device
     features = torch.empty(len(points), encoder.pooled_width, device=device)
     size = max(1, _POINTS_AT_ONCE[device.type] // points.shape[1])
@@ -30,13 +26,19 @@ def pooled_features(encoder: Encoder, points: Tensor) -> Tensor:
 
 @contextmanager
 def _evaluating(encoder: Encoder) -> Iterator[None]:
-    """Evaluation mode in fp32. A GPU multiplies in TF32, as cuDNN does for the official networks."""
+    """Switch to evaluation mode in fp32.
+
+    A GPU multiplies in TF32, as cuDNN does for the official networks, unless the caller has chosen.
+    """
+    # Reading the older `allow_tf32` raises once the caller has set `fp32_precision`.
     matmul = torch.backends.cuda.matmul
-    was_training, had_tf32 = encoder.training, matmul.allow_tf32
+    was_training, is_ours = encoder.training, matmul.fp32_precision == "none"
     encoder.eval()
-    matmul.allow_tf32 = had_tf32 or next(encoder.parameters()).is_cuda
+    if is_ours:
+        matmul.fp32_precision = "tf32"
     try:
         yield
     finally:
-        matmul.allow_tf32 = had_tf32
+        if is_ours:
+            matmul.fp32_precision = "none"
         encoder.train(was_training)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ssl3d.core.devices import usable_device
 from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import into_frame
-from ssl3d.encoders.features import best_device
 from ssl3d.evaluation.features import encode, finite
 from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
 from ssl3d.inference.inputs import Given, Inputs, Place
@@ -60,7 +60,7 @@ def embed(
 
 
 def embed_pooled(model: Model, inputs: Inputs, view: Preprocessing) -> Embedding:
-    names, device = list[str](), best_device()
+    names, device = list[str](), usable_device()
 
     def clouds() -> Iterator[torch.Tensor]:
         for named, batch in inputs.batches(view.needs):
@@ -74,7 +74,7 @@ def embed_pooled(model: Model, inputs: Inputs, view: Preprocessing) -> Embedding
 @torch.no_grad()
 def _embed_points(model: Model, inputs: Inputs, scratch_folder: Path | None) -> Embedding:
     """Per-point features take megabytes a shape, so they are gathered on disk."""
-    view, device = Preprocessing.of(model.card), best_device()
+    view, device = Preprocessing.of(model.card), usable_device()
     encoder = model.encoder().to(device)
     to_y_up = into_frame(np.eye(3), {"centre": np.zeros(3), "scale": np.ones(())}, inputs.up)
     names, pooled, places = [], [], []

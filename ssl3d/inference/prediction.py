@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame
-from ssl3d.encoders.features import best_device
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, up_axis
@@ -51,7 +51,7 @@ def predict(
 
 class Predictor:
     def __init__(self, model: Model, category: str | None = None) -> None:
-        self.device = best_device()
+        self.device = usable_device()
         self.network = trained(model).to(self.device)
         self.head, self.view, self.category = model.card.head, Preprocessing.of(model.card), category
         self.kind: str = self.head["kind"]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Dataset
 from ssl3d.data.readers import sample_cloud
-from ssl3d.encoders.features import best_device
 from ssl3d.evaluation.feature_store import FeatureStore
 from ssl3d.evaluation.features import stored_features
 from ssl3d.evaluation.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ class SplitIndex:
     def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, dataset: Dataset, split: str):
         self.dataset, self.split = dataset, split
         self.features = stored_features(
-            workspace, model, Shapes.unlabelled(dataset, [split]), view, best_device()
+            workspace, model, Shapes.unlabelled(dataset, [split]), view, usable_device()
         )
 
     def match(self, row: int, similarity: float) -> Match:

@@ -30,6 +30,8 @@ def accelerated(
             local_rank = world.device.index or 0
             os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(local_rank))
             os.environ.setdefault("MASTER_ADDR", "localhost")  # checked, but unused: the ranks are connected
+        # Left to choose, DeepSpeed would move the weights to Apple's MPS, and leave the batches behind.
+        os.environ["DS_ACCELERATOR"] = world.device.type
         plugin = None if zero_stage is None else _deepspeed_plugin(zero_stage)
         if world.device.type == "cpu":
             # Accelerator(cpu=True) would drop DeepSpeed, and without this each rank would think itself alone.

@@ -1,6 +1,5 @@
 """The life of a run or evaluation: claim its folder, do the work once, and record how it ended."""
 
-import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from ssl3d.core.allocator import keep_freed_memory
+from ssl3d.core.devices import set_up_compile_caches
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import remove_partials
 from ssl3d.core.workspace import Workspace
@@ -30,8 +30,8 @@ def perform(
     """
     world = join_ranks(workspace)
     folder = Folder.of(workspace, record)
-    if world.device.type == "cuda":  # so that a grid compiles each network once
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(workspace.cache / "compiled"))
+    if world.device.type == "cuda":
+        set_up_compile_caches(workspace)
     else:
         keep_freed_memory()
 

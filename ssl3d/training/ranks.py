@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
@@ -86,7 +87,7 @@ def join_ranks(workspace: Workspace) -> World:
         )
     else:
         rank, size, local = 0, 1, 0
-    world = World(rank, size, _device(local))
+    world = World(rank, size, usable_device(local))
     if size > 1 and not dist.is_initialized():
         connect(world, None if by_torchrun else _meet_under_srun(world, workspace.cache / "ports"))
     return world
@@ -95,20 +96,6 @@ def join_ranks(workspace: Workspace) -> World:
 def connect(world: World, store: dist.Store | None) -> None:
     backend = "nccl" if world.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE)
-
-
-def _device(local_rank: int) -> torch.device:
-    if torch.cuda.is_available():
-        # With --gpus-per-task each rank sees only its own GPU.
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        return device
-    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
-        raise WorkFailed(
-            f"This job was given GPUs, but torch {torch.__version__} sees none. "
-            "Install a CUDA build of torch that suits the node's driver, or ask for no GPUs."
-        )
-    return torch.device("cpu")
 
 
 def _meet_under_srun(world: World, folder: Path) -> dist.Store:

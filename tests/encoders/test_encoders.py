@@ -6,6 +6,7 @@ import torch
 from ssl3d.core.errors import BadInput
 from ssl3d.core.settings import digest
 from ssl3d.encoders import ENCODERS, PointDecoder
+from ssl3d.encoders.features import pooled_features
 from ssl3d.geometry import make_patches
 
 # The larger Transformers are the same network once they are tiny.
@@ -210,3 +211,15 @@ def test_pooling_follows_what_is_trained():
 def test_sizes_that_do_not_fit_are_refused(choice, message):
     with pytest.raises(BadInput, match=message):
         ENCODERS.resolve(choice)
+
+
+@pytest.mark.parametrize("precision", ["none", "ieee", "tf32"])
+def test_features_respect_the_callers_matmul_precision(request, precision):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
+    matmul.fp32_precision = precision
+    encoder, during = ENCODERS.resolve({"name": "pointnet", "preset": "tiny"}).build(), []
+    encoder.register_forward_hook(lambda *_: during.append(matmul.fp32_precision))
+    assert pooled_features(encoder, torch.rand(2, 16, 3)).isfinite().all()
+    assert during == ["ieee" if precision == "ieee" else "tf32"]
+    assert matmul.fp32_precision == precision

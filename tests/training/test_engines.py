@@ -152,3 +152,17 @@ def test_two_ranks_give_one_ranks_loss_and_gradient(two_ranks, pretext):
     expected = cases.whole_batch_gradient(pretext, ALONE)
     for rank in two_ranks:
         torch.testing.assert_close(rank[pretext], expected, rtol=1e-3, atol=1e-5)
+
+
+def test_deepspeed_stays_on_the_cpu_of_a_mac():
+    script = """
+import torch
+torch.mps.current_allocated_memory = lambda: 0  # DeepSpeed knows Apple silicon by this call's success.
+from training import engine_cases as cases
+from ssl3d.training import World
+last = cases.states("byol", "zero1", World(0, 1, torch.device("cpu")))[-1]
+assert last["applied_steps"] == cases.SETTINGS.steps and all(value.is_cpu for value in last.values())
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -273,6 +273,8 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(cli, workspace, stop_at):
 
 def test_a_job_that_was_given_gpus_and_sees_none_fails(cli, monkeypatch):
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "sees none" in cli("pretrain", *BYOL, status=1)
 
