@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ssl3d.encoders.base import Encoder, Encoding, Level
 from ssl3d.geometry import interpolate
-from ssl3d.layers import BatchNorm, Linear, LinearNormAct
+from ssl3d.layers import BatchNorm, Linear, LinearNormAct, recomputed
 
 _DROPOUT = 0.5
 
@@ -33,7 +33,7 @@ class PointDecoder(nn.Module):
 
     def __init__(self, encoder: Encoder, width: int = 128) -> None:
         super().__init__()
-        self.width = width
+        self.width, self.checkpointing = width, encoder.settings.checkpointing
         own_widths = (*reversed(encoder.level_widths), 3)
         self.steps = nn.ModuleList(
             Propagation(own_width, 2 * width if step else encoder.pooled_width, 2 * width)
@@ -48,5 +48,5 @@ class PointDecoder(nn.Module):
         # One row of pooled features broadcasts over the coarsest level's points.
         decoded = Level(levels[0].points, encoding.pooled.unsqueeze(1))
         for step, level in zip(self.steps, levels, strict=True):
-            decoded = step(level, decoded)
-        return self.out(self.dropout(decoded.features))
+            decoded = recomputed(step, level, decoded, enabled=self.checkpointing)
+        return recomputed(self.out, self.dropout(decoded.features), enabled=self.checkpointing)

@@ -23,9 +23,9 @@ from ssl3d.layers import (
 _STAGES = ((2, 2), (4, 2), (8, 2), (16, 2))
 _ELITE_STAGES = ((2, 1), (4, 1), (8, 2), (8, 1))
 
-# All stages hold equally many activations, and the first two cost least to recompute. From this many
-# values in a layer (86 clouds at full size) they always are, which halves the memory.
-_RECOMPUTED_FROM = 2**27
+# All stages hold equally many activations, and the first two cost least to recompute. Each of those is
+# recomputed once its residual blocks hold this many values (43 clouds at full size), which halves the memory.
+_RECOMPUTED_FROM = 2**28
 
 
 class PointMlpSettings(EncoderSettings):
@@ -71,6 +71,7 @@ class Residual(nn.Module):
 class Stage(nn.Module):
     def __init__(self, in_width: int, width: int, hidden: int, blocks: int) -> None:
         super().__init__()
+        self.values_per_edge = blocks * (hidden + width)
         # Shaped as published, which also puts them under weight decay.
         self.scale = nn.Parameter(torch.ones(1, 1, 1, in_width))
         self.shift = nn.Parameter(torch.zeros(1, 1, 1, in_width))
@@ -122,12 +123,12 @@ class PointMlp(Encoder):
         settings = self.settings
         levels = [Level(points, self.embedding(points))]
         anchors = farthest_points(points, min(settings.anchors, points.shape[1]))
-        large = anchors.numel() * settings.neighbours * self.level_widths[1] >= _RECOMPUTED_FROM
         for depth, stage in enumerate(self.stages):
+            assert isinstance(stage, Stage)
             points, features = levels[-1]
             centres = take(points, anchors)
             index = nearest_neighbours(centres, points, settings.neighbours)
-            lean = settings.checkpointing or (large and depth < 2)
+            lean = settings.checkpointing or (depth < 2 and index.numel() * stage.values_per_edge >= _RECOMPUTED_FROM)
             levels.append(Level(centres, recomputed(stage, features, anchors, index, enabled=lean)))
             # The centres are in FPS order, so their first ones are the next FPS sample.
             count = min(settings.anchors // 2 ** (depth + 1), centres.shape[1])

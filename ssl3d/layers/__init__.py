@@ -2,7 +2,7 @@
 
 from ssl3d.layers.edges import EdgeLinearNormAct, edge_moments
 from ssl3d.layers.linear_norm_act import LinearNormAct, mlp
-from ssl3d.layers.memory import in_chunks, recomputed
+from ssl3d.layers.memory import in_chunks, recompute_activations, recomputed
 from ssl3d.layers.norm import BatchNorm
 from ssl3d.layers.products import Linear, full_precision, linear, linear_max, max_over, widened
 from ssl3d.layers.transformer import TransformerStack, initialise, small_normal
@@ -21,6 +21,7 @@ __all__ = [
     "linear_max",
     "max_over",
     "mlp",
+    "recompute_activations",
     "recomputed",
     "small_normal",
     "widened",

@@ -22,7 +22,8 @@ class EdgeLinearNormAct(LinearNormAct):
         """The output for every edge: (B, S, k, C)."""
         dtype = values.dtype
         values, offsets = self._normalised(values, offsets, index)
-        return self.activate(take(values, index) + offsets.unsqueeze(2)).to(dtype)
+        # Rounded first, so that the activation keeps no fp32 copy of the edges for the backward pass.
+        return self.activate((take(values, index) + offsets.unsqueeze(2)).to(dtype))
 
     def best_edges(self, values: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
         """The maximum of `edges` over neighbours, which commutes with the activation: (B, S, C)."""

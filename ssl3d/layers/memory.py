@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 _CHUNK_VALUES = 2**20
 
+_recomputing_everywhere = False
+
 
 def eager_on_cpu(values: Tensor) -> bool:
     """Whether each operation runs by itself on a CPU, where other kernels are best than in a fused graph."""
@@ -32,9 +34,18 @@ def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int
     return torch.cat([function(*piece) for piece in zip(*(x.split(size) for x in inputs), strict=True)])
 
 
-def recomputed(module: nn.Module, *inputs: Any, enabled: bool) -> Any:
-    """`module(*inputs)`, with activation checkpointing if `enabled`. It must draw no random numbers."""
-    if not (enabled and torch.is_grad_enabled()):
+def recompute_activations(enabled: bool) -> None:
+    """Make every network of this process recompute activations, whatever its settings say."""
+    global _recomputing_everywhere
+    _recomputing_everywhere = enabled
+
+
+def recomputed(module: nn.Module, *inputs: Any, enabled: bool = False) -> Any:
+    """Return `module(*inputs)`, with activation checkpointing if `enabled` or `recompute_activations` asks.
+
+    The module must draw no random numbers.
+    """
+    if not ((enabled or _recomputing_everywhere) and torch.is_grad_enabled()):
         return module(*inputs)
     if torch.compiler.is_compiling():
         # A traced graph updates each running statistic once, whatever it recomputes.

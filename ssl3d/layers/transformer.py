@@ -39,6 +39,17 @@ class TransformerBlock(nn.Module):
         return self.mlp(self.mlp_norm(tokens))
 
 
+class StochasticDepth(nn.Dropout):
+    """Dropout of whole branches (Huang et al., 2016), at a rate that rises from 0 to `p` with the depth."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Map open gates (depth, 2, B, 1, 1) to gates that are 0, or else 1 over the share that is kept."""
+        if not self.training:
+            return input
+        kept = torch.linspace(1, 1 - self.p, len(input), device=input.device).view(-1, 1, 1, 1, 1)
+        return (torch.rand(input.shape, device=input.device) < kept) / kept
+
+
 class TransformerStack(nn.Module):
     """Blocks and a final LN. A position MLP of the tokens' centres is added before every block.
 
@@ -50,6 +61,7 @@ class TransformerStack(nn.Module):
     ) -> None:
         super().__init__()
         self.drop_path = drop_path
+        self.stochastic_depth = StochasticDepth(drop_path)
         self.checkpointing = checkpointing
         self.position = nn.Sequential(Linear(3, _POSITION_WIDTH), nn.GELU(), Linear(_POSITION_WIDTH, width))
         self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(depth))
@@ -72,9 +84,7 @@ class TransformerStack(nn.Module):
         return outputs
 
     def _draw_gates(self, tokens: Tensor) -> Tensor:
-        depth = len(self.blocks)
-        kept = torch.linspace(1, 1 - self.drop_path, depth, device=tokens.device).view(-1, 1, 1, 1, 1)
-        return (torch.rand(depth, 2, len(tokens), 1, 1, device=tokens.device) < kept) / kept
+        return self.stochastic_depth(tokens.new_ones(len(self.blocks), 2, len(tokens), 1, 1))
 
 
 small_normal = partial(nn.init.normal_, std=0.02)
