@@ -90,6 +90,12 @@ def set_up_compile_caches(workspace: Workspace) -> None:
         os.environ["TRITON_CACHE_DIR"] = str(folder) if is_ours else tempfile.mkdtemp(prefix=folder.name)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether `error` says that a GPU or the host has no memory left."""
+    # On a CPU, torch tells it by the text alone.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 def _gpu_count() -> int:
     """Count the GPUs that torch can open. Zero means that the CPU is meant."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _NO_GPU:

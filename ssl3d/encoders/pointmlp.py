@@ -128,7 +128,9 @@ class PointMlp(Encoder):
             points, features = levels[-1]
             centres = take(points, anchors)
             index = nearest_neighbours(centres, points, settings.neighbours)
-            lean = settings.checkpointing or (depth < 2 and index.numel() * stage.values_per_edge >= _RECOMPUTED_FROM)
+            lean = settings.checkpointing or (
+                depth < 2 and index.numel() * stage.values_per_edge >= _RECOMPUTED_FROM
+            )
             levels.append(Level(centres, recomputed(stage, features, anchors, index, enabled=lean)))
             # The centres are in FPS order, so their first ones are the next FPS sample.
             count = min(settings.anchors // 2 ** (depth + 1), centres.shape[1])

@@ -1,7 +1,7 @@
 """One optimiser step of an objective, on any number of ranks, and the state that a checkpoint holds."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 from torch import Tensor
@@ -51,8 +51,8 @@ class Engine:
             self.optimiser.adopt_shard()
             if saved and moments is not None:
                 self.optimiser.restore(moments, saved["applied_steps"])
-            yield self
-            del self.gradients.compute  # a graph that holds collectives must end before their group
+            with closing(self.gradients):
+                yield self
 
     def speed_up(self, example: Batch) -> None:
         compile, graph = self.settings.compile, self.settings.graph and self.on_gpu

@@ -2,22 +2,26 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as tracing
 
+from ssl3d.core.devices import is_out_of_memory
 from ssl3d.core.errors import WorkFailed
 from ssl3d.data import Batch
+from ssl3d.geometry import KernelFailed
 from ssl3d.pretexts import Objective, Scalars
+from ssl3d.training.check import DropoutSwitch, Reference, StepOutput, rounded_otherwise, well_conditioned
 from ssl3d.training.flat import FlatModel
 
+Compute = Callable[[Batch], StepOutput]
 
-class StepOutput(NamedTuple):
-    scalars: Scalars
-    gradient: Tensor
+
+class FastPathFailed(WorkFailed):
+    """The step could not be compiled or captured, or then disagreed with the eager step."""
 
 
 class Gradients:
@@ -26,122 +30,151 @@ class Gradients:
     def __init__(self, objective: Objective, model: FlatModel, *, bf16: bool) -> None:
         self.objective, self.model, self.bf16 = objective, model, bf16
         self.device = model.weights.device
-        on_gpu = self.device.type == "cuda"
+        self.on_gpu = self.device.type == "cuda"
         self.generator = (
-            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+            torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         )
-        self.compute: Callable[[Batch], StepOutput] = lambda batch: self._differentiate(objective, batch)
+        self.compute: Compute = partial(self._differentiate, self._forward)
+        self._fast_path = ExitStack()
+        # A buffer may hold infinities by design, as an attention mask does.
+        self._may_be_infinite = [~buffers.isfinite() for buffers in model.statistics]
 
     def __call__(self, batch: Batch, seed: int) -> StepOutput:
-        self.generator.manual_seed(seed)  # a graph reads the generator anew at each replay
+        self.generator.manual_seed(seed)  # A graph reads the generator anew at each replay.
         return self.compute(batch)
+
+    def _forward(self, views: Any) -> Scalars:
+        # Autocast is entered inside the compiled function. Around it, it would also reach the backward pass.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+            return self.objective(views)
 
     def _differentiate(self, forward: Callable[[Any], Scalars], batch: Batch) -> StepOutput:
         with torch.no_grad():
             views = self.objective.prepare(batch)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
-            scalars = forward(views)
+        scalars = forward(views)
         members = list(self.model.members.values())
         gradient = self.model.concatenate(
             torch.autograd.grad(scalars["loss"], members, materialize_grads=True)
         )
         scalars = {name: value.detach().float() for name, value in scalars.items()}
         # A loss or statistic that is not finite spoils the gradient, which carries the news to all ranks.
-        gradient[0] += 0 * sum((buffers.sum() for buffers in self.model.statistics), scalars["loss"])
+        gradient[0].masked_fill_(~self._is_finite(scalars["loss"]), torch.nan)
         return StepOutput(scalars, gradient)
 
+    def _is_finite(self, loss: Tensor) -> Tensor:
+        is_finite = loss.isfinite().all()
+        for buffers, excused in zip(self.model.statistics, self._may_be_infinite, strict=True):
+            is_finite &= (buffers.isfinite() | excused).all()
+        return is_finite
+
     def speed_up(self, batch: Batch, *, compile: bool, graph: bool) -> None:
-        """Switch to the fast path, and check on `batch` that each part of it keeps the gradient."""
-        statistics = [buffers.clone() for buffers in self.model.statistics]
-        with _capture_stream() if graph else nullcontext():
-            self._switch(batch, compile=compile, graph=graph)
-        for buffers, before in zip(self.model.statistics, statistics, strict=True):
-            buffers.copy_(before)
+        """Switch to the fast path, and check on `batch` that it gives the eager step's loss and gradient.
 
-    def _switch(self, batch: Batch, *, compile: bool, graph: bool) -> None:
-        eager = self(batch, seed=0)
-        rounding = _distance(self._disturbed(batch, redraw=False), eager)
-        if compile:
-            # The compiler may draw the dropout masks in another order.
-            redrawing = _distance(self._disturbed(batch, redraw=True), eager)
-            torch.compiler.reset()
-            options: dict[str, Any] = {"fallback_random": True}
-            forward = torch.compile(self.objective.forward, fullgraph=True, dynamic=False, options=options)
-            self.compute = lambda batch: self._differentiate(forward, batch)
-            # By default the backward pass is traced under autocast, even that of the fp32 parts.
-            with tracing.patch(backward_pass_autocast="off"):
-                _check("compiled", self(batch, seed=0), eager, max(2 * redrawing, 3 * rounding))
-        if graph:
-            launched = self(batch, seed=0)
-            self.compute = _record(self.compute, batch)
-            _check("graphed", self(batch, seed=0), launched, 3 * rounding)
-
-    def _disturbed(self, batch: Batch, *, redraw: bool) -> StepOutput:
-        """The eager step on the same views, with weights that are off by a rounding error.
-
-        It shows how much a right answer may differ. An untrained Siamese network magnifies rounding so
-        much that no fixed tolerance would do.
+        It raises `FastPathFailed` if not. After any error, neither this object nor its weights can be used.
         """
+        dropout = DropoutSwitch(self.objective, self.device)
+        self._fast_path.callback(dropout.remove)
+        statistics = [buffers.clone() for buffers in self.model.statistics]
 
-        def forward(views: Any) -> Scalars:
-            if redraw:
-                self.generator.manual_seed(1)
-            return self.objective(views)
+        def undo() -> None:
+            for buffers, before in zip(self.model.statistics, statistics, strict=True):
+                buffers.copy_(before)
 
-        weights = self.model.weights.data
-        exact = weights.clone()
-        weights.mul_(1 + torch.randn_like(weights) * (2**-8 if self.bf16 else 2**-20))
-        self.generator.manual_seed(0)
-        output = self._differentiate(forward, batch)
-        weights.copy_(exact)
-        return output
+        def step() -> StepOutput:
+            output = self(batch, seed=0)
+            undo()
+            return output
+
+        stream = _capture_stream() if graph and self.on_gpu else nullcontext()
+        with stream, dropout.off(), well_conditioned(self.objective):
+            eager = step()
+            with rounded_otherwise(self.model.weights.data, bf16=self.bf16):
+                reference = Reference(self.model, eager, step())
+            faults = {}
+            if compile:
+                with _failing_as("Compiling the step"):
+                    self.compute = partial(self._differentiate, _compile(self._forward))
+                    faults["compiled"] = reference.disagreement(step())
+            if graph:
+                with _failing_as("Capturing the step as a CUDA graph"):
+                    # The example differs from the batch, so that a graph which ignores its input is caught.
+                    self.compute = capture(self.compute, {name: x.roll(1, 0) for name, x in batch.items()})
+                    undo()
+                    faults["graphed"] = reference.disagreement(step())
+        # The verdict comes last, since a loss over the whole batch needs every rank in every pass.
+        for kind, fault in faults.items():
+            if fault:
+                raise FastPathFailed(f"The {kind} step's {fault}.")
+
+    def close(self) -> None:
+        """End the fast path. A graph that holds collectives must end before their process group."""
+        if isinstance(self.compute, Replay):
+            self.compute.graph.reset()  # Dropping it would not do, since a traceback may refer to it.
+        del self.compute
+        self._fast_path.close()
 
 
-def _check(kind: str, output: StepOutput, expected: StepOutput, allowed: float) -> None:
-    error = _distance(output, expected)
-    # Where the eager step is not finite, the data is at fault, and the loop will count that.
-    if expected.gradient.isfinite().all() and not error <= max(0.05, allowed):
-        raise WorkFailed(
-            f"The {kind} step's gradient is {error:.0%} away from the eager step's. "
-            "Run with train.graph=false and without train.compile, and please report this."
-        )
+def _compile(forward: Callable[[Any], Scalars]) -> Callable[[Any], Scalars]:
+    torch.compiler.reset()
+    # With torch's own random operators, compiling does not change what a seed draws.
+    return torch.compile(forward, fullgraph=True, dynamic=False, options={"fallback_random": True})
 
 
-def _distance(output: StepOutput, expected: StepOutput) -> float:
-    return float((output.gradient - expected.gradient).norm() / expected.gradient.norm().clamp(min=1e-12))
+@contextmanager
+def _failing_as(action: str) -> Iterator[None]:
+    """Turn an error into `FastPathFailed`, unless a slower path would meet its cause too."""
+    try:
+        yield
+    except Exception as error:
+        # The compiler wraps errors, and a capture that an error interrupts ends with another one.
+        chain: list[BaseException] = [error]
+        while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+            chain.append(earlier)
+        for cause in chain:
+            if is_out_of_memory(cause) or isinstance(cause, KernelFailed):
+                raise cause from None
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        reason = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
+        raise FastPathFailed(f"{action} failed with {type(error).__name__}: {reason}") from error
 
 
 @contextmanager
 def _capture_stream() -> Iterator[None]:
-    """One stream for the checks, the compiling and the capture.
+    """Use one side stream for the check, the compiling and the capture.
 
     Autograd's node for a parameter keeps the stream on which it was made. If one from the default
     stream is still alive, even as garbage, the capture fails.
     """
-    gc.collect()  # also earlier runs' graphs, which must not be destroyed during a capture
+    gc.collect()  # This also ends earlier runs' graphs, which must not be destroyed during a capture.
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         yield
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # no other stream could use what the checks have freed
+    torch.cuda.empty_cache()  # No other stream could use what the check has freed.
     torch.cuda.reset_peak_memory_stats()
 
 
-def _record(compute: Callable[[Batch], StepOutput], example: Batch) -> Callable[[Batch], StepOutput]:
-    """`compute` as one CUDA graph, captured on the current stream."""
+class Replay:
+    """A captured step. Each call copies the batch to the graph's inputs, and overwrites its output."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: Batch, output: StepOutput) -> None:
+        self.graph, self.inputs, self.output = graph, inputs, output
+
+    def __call__(self, batch: Batch) -> StepOutput:
+        for name, values in batch.items():
+            self.inputs[name].copy_(values, non_blocking=True)
+        self.graph.replay()
+        return self.output
+
+
+def capture(compute: Compute, example: Batch) -> Compute:
+    """Record `compute` as one CUDA graph, on the current stream, which must not be the default one."""
     inputs = {name: values.clone() for name, values in example.items()}
-    for _ in range(3):  # compiling and tuning must be over before the capture
+    for _ in range(3):  # Compiling and tuning must be over before the capture.
         compute(inputs)
     graph = torch.cuda.CUDAGraph()
-    # Thread-local, since the loader's thread keeps working.
+    # Errors are thread-local, since the loader's thread keeps working.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
         output = compute(inputs)
-
-    def replay(batch: Batch) -> StepOutput:
-        for name, values in batch.items():
-            inputs[name].copy_(values, non_blocking=True)
-        graph.replay()
-        return output
-
-    return replay
+    return Replay(graph, inputs, output)

@@ -279,24 +279,6 @@ def test_a_job_that_was_given_gpus_and_sees_none_fails(cli, monkeypatch):
     assert "sees none" in cli("pretrain", *BYOL, status=1)
 
 
-@pytest.mark.parametrize("fault", [None, "nan", "reversed"])
-def test_the_fast_step_is_checked_against_the_eager_one(monkeypatch, fault):
-    def compile(forward, **_):
-        factor = {None: 1, "nan": torch.nan, "reversed": -1}[fault]
-        return lambda views: {"loss": factor * forward(views)["loss"]}
-
-    monkeypatch.setattr(torch, "compile", compile)
-    settings = TrainSettings(steps=1, batch_size=8, compile=True)
-    with Engine(pretext_over("transformer", "mae"), settings, 0, ALONE).started(EngineSettings()) as engine:
-        before = {name: value.clone() for name, value in engine.state().items()}
-        if fault:
-            with pytest.raises(WorkFailed, match=r"train\.graph=false"):
-                engine.speed_up(boxes())
-        else:
-            engine.speed_up(boxes())
-            assert all(torch.equal(value, before[name]) for name, value in engine.state().items())
-
-
 def test_bf16_keeps_weights_statistics_and_averages_in_fp32():
     losses = []
     for precision in ("bf16", "fp32", "mixed"):

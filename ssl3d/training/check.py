@@ -1,0 +1,146 @@
+"""The start-up check: a compiled or graphed step must give the eager step's loss and gradient.
+
+The check runs the very code that then trains. It changes only that code's inputs: dropout is switched off
+through a tensor, and the weights are moved to where rounding does little harm.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ssl3d.pretexts import Scalars
+from ssl3d.training.flat import FlatModel
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+_WIDEST_ANGLE = math.radians(60)
+_LARGEST_FACTOR = 1.4
+"""However much rounding explains, the whole gradient must stay within this angle and factor."""
+_ONLY_ROUNDING = math.radians(30)
+"""A part whose gradient rounding turns further than this tells nothing, as a bias before BatchNorm does."""
+
+
+class StepOutput(NamedTuple):
+    scalars: Scalars
+    gradient: Tensor
+    """Laid out like the flat weights."""
+
+
+class DropoutSwitch:
+    """Switches off the dropout layers of a network, stochastic depth included, with no new compile."""
+
+    def __init__(self, network: nn.Module, device: torch.device) -> None:
+        self.is_on = torch.ones((), dtype=torch.bool, device=device)
+
+        def choose(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            return torch.where(self.is_on, output, inputs[0])
+
+        layers = [layer for layer in network.modules() if isinstance(layer, _DROPOUTS)]
+        for layer in layers:
+            layer.inplace = False
+        self._hooks = [layer.register_forward_hook(choose) for layer in layers]
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        self.is_on.fill_(False)
+        yield
+        self.is_on.fill_(True)
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+@contextmanager
+def well_conditioned(network: nn.Module) -> Iterator[None]:
+    """Raise each BatchNorm's output by three standard deviations, so that few ReLUs are near their bend.
+
+    A deep stack of BatchNorm and ReLU magnifies rounding. At its own weights, two right bf16 gradients of
+    BYOL over Point-MLP are 80° apart, and no tolerance could tell them from a wrong one.
+    """
+    norms = [layer for layer in network.modules() if isinstance(layer, _BATCH_NORMS)]
+    before = {norm: norm.bias.detach().clone() for norm in norms if norm.training and norm.bias is not None}
+    for norm in before:
+        norm.bias.data.add_(norm.weight.data.abs(), alpha=3)
+    yield
+    for norm, bias in before.items():
+        norm.bias.data.copy_(bias)
+
+
+@contextmanager
+def rounded_otherwise(weights: Tensor, *, bf16: bool) -> Iterator[None]:
+    """Move the `weights` by a rounding error. A step then shows how far off a right answer can be."""
+    exact = weights.clone()
+    weights.mul_(torch.empty_like(weights).normal_(1, 2**-9 if bf16 else 2**-20))
+    yield
+    weights.copy_(exact)
+
+
+class Difference(NamedTuple):
+    """How a gradient differs from the eager one."""
+
+    factor: float
+    """Its norm over the eager one's."""
+    angle: float
+    """In radians."""
+
+
+class Reference:
+    """The eager step, and the tolerances that follow from a second one that was `rounded_otherwise`."""
+
+    def __init__(self, model: FlatModel, eager: StepOutput, rounded: StepOutput) -> None:
+        self.model, self.eager = model, eager
+        self.noise = {part: difference.angle for part, difference in self._differences(rounded).items()}
+
+    def disagreement(self, output: StepOutput) -> str | None:
+        """Say how `output` differs from the eager step by more than rounding explains, or return None."""
+        if not self.eager.gradient.isfinite().all():  # The data is at fault, and the loop will count that.
+            return None
+        if not output.gradient.isfinite().all():
+            return "loss or gradient is not finite"
+        for part, (factor, angle) in self._differences(output).items():
+            noise, is_whole = self.noise[part], not part
+            if noise > _ONLY_ROUNDING and not is_whole:
+                continue
+            largest_factor, widest_angle = 1.1 + 2 * noise, 0.1 + 3 * noise
+            if is_whole:
+                largest_factor = min(largest_factor, _LARGEST_FACTOR)
+                widest_angle = min(widest_angle, _WIDEST_ANGLE)
+            gradient = "gradient" if is_whole else f"gradient for '{part}'"
+            if not 1 / largest_factor <= factor <= largest_factor:
+                return f"{gradient} has {factor:.2f} times the norm of the eager step's"
+            if angle > widest_angle:
+                return f"{gradient} points {math.degrees(angle):.0f}° away from the eager step's"
+        loss, expected = (float(step.scalars["loss"]) for step in (output, self.eager))
+        if abs(loss - expected) > max(1, abs(expected)) * min(0.01 + self.noise[""] / 2, 0.2):
+            return f"loss is {loss:.4g}, and the eager step's {expected:.4g}"
+        return None
+
+    def _differences(self, output: StepOutput) -> dict[str, Difference]:
+        """Compare the whole gradient, under the name "", and each top-level part, such as the encoder.
+
+        A fault in a part with a small gradient would hardly show in the whole.
+        """
+        found, expected = self.model.split(output.gradient), self.model.split(self.eager.gradient)
+        # A task holds its whole network under one name.
+        depth = 2 if len({name.partition(".")[0] for name in found}) == 1 else 1
+        sums: dict[str, Tensor] = defaultdict(lambda: output.gradient.new_zeros(3, dtype=torch.float64))
+        for name in found:
+            ours, theirs = found[name].flatten().double(), expected[name].flatten().double()
+            products = torch.stack([ours @ ours, theirs @ theirs, ours @ theirs])
+            for part in ("", ".".join(name.split(".")[:depth])):
+                sums[part] += products
+        return {part: _difference(*products.tolist()) for part, products in sums.items()}
+
+
+def _difference(square: float, eager_square: float, product: float) -> Difference:
+    tiny = 1e-30  # It makes two gradients of zero agree.
+    norm, eager_norm = math.sqrt(square + tiny), math.sqrt(eager_square + tiny)
+    cosine = (product + tiny) / (norm * eager_norm)
+    return Difference(norm / eager_norm, math.acos(max(-1, min(1, cosine))))
