@@ -99,20 +99,19 @@ def test_a_wrong_loss_or_nan_is_rejected(compiler, edit, reason):
 
 
 def test_a_fault_in_a_part_with_a_small_gradient_is_rejected(monkeypatch):
-    def capture(compute, _):
-        def replay(batch):
-            output = compute(batch)
-            engine.model.split(output.gradient)["mask_token"].mul_(0.5)
-            return output
+    class Lopsided(Plugin):
+        def forward(self, points):
+            return {"loss": super().forward(points)["loss"] + 1e-6 * self.faint.sum()}
 
-        return replay
+    objective = Lopsided()
+    objective.faint = nn.Parameter(torch.ones(4))
 
-    monkeypatch.setattr(gradients, "capture", capture)
-    with (
-        started(objective_for("transformer", "mae")) as engine,
-        pytest.raises(FastPathFailed, match="graphed step's gradient for 'mask_token'"),
-    ):
-        engine.gradients.speed_up(labelled(), compile=False, graph=True)
+    def compiled(views):
+        return {"loss": objective(views)["loss"] - 2e-6 * objective.faint.sum()}
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    with started(objective) as engine, pytest.raises(FastPathFailed, match="for 'faint' points 180°"):
+        engine.gradients.speed_up(boxes(), compile=True, graph=False)
 
 
 def test_a_graph_that_ignores_its_input_is_rejected(monkeypatch):
