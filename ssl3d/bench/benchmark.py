@@ -15,15 +15,15 @@ import torch
 
 from ssl3d.bench.cases import Case, Values, pretraining_cases, task_cases
 from ssl3d.bench.kernels import time_kernels
-from ssl3d.bench.processes import alone, side_by_side
-from ssl3d.bench.steps import compile_step, describe_case, time_exchange, time_step
+from ssl3d.bench.processes import alone
+from ssl3d.bench.steps import describe_case, time_exchange, time_step
 from ssl3d.bench.throughput import time_generators, time_inference, time_loader
 from ssl3d.bench.timing import Row
+from ssl3d.core.devices import visible_gpus
 from ssl3d.core.errors import BadInput, WorkFailed, unknown
 from ssl3d.core.notation import nest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe, stored_names
-from ssl3d.data.workers import most_workers
 from ssl3d.runs.environment import software
 from ssl3d.training import RunSettings, join_ranks
 from ssl3d.training.signals import listening
@@ -35,7 +35,7 @@ PARTS = (*USUAL_PARTS, "views", "methods", "finetune", "partseg", "exchange")
 
 
 def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict[str, Any]:
-    """The rows of each part, and the `environment`. Of the workspace, only datasets are read."""
+    """Time the `parts`, and return their rows and the environment. It writes nothing to the workspace."""
     if strangers := set(parts) - set(PARTS):
         raise unknown("part", min(strangers), PARTS)
     if max(int(os.environ.get(key, 1)) for key in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) > 1:
@@ -49,14 +49,14 @@ def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict
             log.info("Timing: %s", part)
             tables[part] = measure()
         environment = {"hardware": join_ranks(scratch).hardware(), **software(), "numba": version("numba")}
-    if torch.cuda.is_available():
+    if visible_gpus():
         environment |= {"triton": version("triton"), "cuda": str(torch.version.cuda)}
     return {"environment": environment, "parts": tables, "seconds": time.monotonic() - began}
 
 
 @contextmanager
 def _scratch_beside(workspace: Workspace) -> Iterator[Workspace]:
-    """A workspace that ends with the benchmark, and links to the user's datasets."""
+    """Yield a temporary workspace that links to the user's datasets."""
     with tempfile.TemporaryDirectory(prefix="ssl3d-bench-") as folder:
         scratch = Workspace.at(Path(folder))
         scratch.datasets.mkdir()
@@ -66,9 +66,10 @@ def _scratch_beside(workspace: Workspace) -> Iterator[Workspace]:
 
 
 def _plan(part: str, scratch: Workspace, given: Values) -> Callable[[], list[Row]]:
-    gpu = torch.cuda.is_available()
+    """Check the settings of a part, and return the function that times it."""
+    gpu = bool(visible_gpus())
     match part:
-        case "geometry":  # on one thread, which is all that some peers can use
+        case "geometry":
             return partial(alone, time_kernels, threads=1)
         case "generators":
             return partial(alone, time_generators, threads=1)
@@ -87,7 +88,7 @@ def _plan(part: str, scratch: Workspace, given: Values) -> Callable[[], list[Row
 
 
 def _on_two_ranks(scratch: Workspace, case: Case) -> Case:
-    if torch.cuda.device_count() == 1:
+    if len(visible_gpus()) == 1:
         raise BadInput("Two ranks need two GPUs. To time them on the CPU, set CUDA_VISIBLE_DEVICES=''.")
     train = case.train(scratch)
     if train.micro_batches == 1:
@@ -100,12 +101,9 @@ def _plan_cases(
     scratch: Workspace, cases: list[Case], measure: Callable[[Case], Row]
 ) -> Callable[[], list[Row]]:
     rows = [describe_case(scratch, case) for case in cases]
-    compiling = [partial(compile_step, scratch, case) for case in cases if case.train(scratch).compile]
 
     def run() -> list[Row]:
-        if len(compiling) > 1:
-            log.info("Compiling %d networks side by side", len(compiling))
-            side_by_side(compiling, at_once=max(1, most_workers() // 2))
+        # Each network also compiles alone: kernels that are tuned on a busy GPU come out slow.
         for row, case in zip(rows, cases, strict=True):
             log.info("  %s", ", ".join(f"{key} {value}" for key, value in row.items() if value))
             try:

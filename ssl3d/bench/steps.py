@@ -8,6 +8,7 @@ import torch
 
 from ssl3d.bench.cases import Case
 from ssl3d.bench.timing import Row, seconds
+from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.evaluation import evaluate
@@ -29,14 +30,9 @@ def describe_case(workspace: Workspace, case: Case) -> Row:
     return row | {"points": timed.settings["points"], "batch": train.batch_size, "steps": train.budget}
 
 
-def compile_step(workspace: Workspace, case: Case) -> None:
-    """Fill the compiler's cache, with a run of its own."""
-    _train(workspace, case.with_train(steps=1, graph=False))
-
-
 def time_step(workspace: Workspace, case: Case) -> Row:
     """The case as given, and then on the eager path, unless that is what was given."""
-    train, on_gpu = case.train(workspace), torch.cuda.is_available()
+    train, on_gpu = case.train(workspace), usable_device().type == "cuda"
     figures = summarise(_train(workspace, case))
     rate = eager_rate = figures.pop("clouds_per_second")
     if train.compile or (train.graph and on_gpu):

@@ -1,11 +1,13 @@
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 
+import compare_geometry
 import pytest
 
-from ssl3d.bench import kernels, timing
+from ssl3d.bench import benchmark, kernels, timing
 from ssl3d.bench.cases import pretraining_cases, task_cases
-from ssl3d.bench.processes import alone, side_by_side
+from ssl3d.bench.processes import alone
 from ssl3d.bench.steps import describe_case, summarise, time_step
 from ssl3d.bench.throughput import time_generators, time_inference, time_loader
 from ssl3d.core.errors import WorkFailed
@@ -39,8 +41,6 @@ def test_training_is_timed_on_the_users_dataset_and_leaves_nothing(cli, workspac
 
 
 def test_the_exchange_is_timed_on_two_ranks(cli, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     report = cli("bench", "--part", "exchange", *WORDS, "train.steps=3", "train.compile=false")
     (row,) = report["parts"]["exchange"]
     assert row["gradient_mib"] > 0 and row["share"] == pytest.approx(row["exchange_ms"] / row["step_ms"])
@@ -58,6 +58,30 @@ def test_a_compiled_step_is_followed_by_an_eager_one(workspace, monkeypatch):
     (case,) = pretraining_cases("training", TINY | {"train.steps": 3, "train.compile": True}, gpu=False)
     row = time_step(workspace, case)
     assert len(compiled) == 1 and row["speed_up"] == row["clouds_per_second"] / row["eager"] != 1
+
+
+def test_a_gpu_compiles_and_times_one_network_at_a_time(workspace, monkeypatch):
+    started = []
+
+    class Process(nullcontext):
+        """Fails at once. Until it is waited for, it counts as running."""
+
+        returncode = None
+
+        def __init__(self, *_, **__):
+            super().__init__(self)
+            assert all(process.returncode for process in started)
+            started.append(self)
+
+        def wait(self):
+            self.returncode = 1
+
+        terminate = wait
+
+    monkeypatch.setattr(benchmark, "visible_gpus", lambda: ["0"])
+    measure = benchmark._plan("training", workspace, {})
+    monkeypatch.setattr("subprocess.Popen", Process)
+    assert len(measure()) == len(started) > 1
 
 
 def test_a_gpu_gets_every_family_compiled_with_whole_views(workspace):
@@ -104,7 +128,8 @@ def test_a_rate_leaves_out_the_warm_up_and_counts_only_if_the_loss_falls(losses,
 def test_kernels_are_timed_beside_their_best_peer(monkeypatch):
     monkeypatch.setattr(kernels, "SAMPLINGS", [(256, 8)])
     monkeypatch.setattr(kernels, "SEARCHES", [(256, 8, 4, 3), (64, 8, 4, 16)])
-    sampling, _, wide = kernels.time_kernels()
+    sampling, _, _ = kernels.time_kernels()
+    _, _, wide = map(compare_geometry.compare, kernels.searches())
     assert sampling["kernel"] == "farthest 8 of 256" and sampling["ms"] > 0
     assert wide["speed_up"] == wide["cdist+topk_ms"] / wide["ms"]
 
@@ -120,8 +145,8 @@ def test_inference_the_loader_and_the_generators_have_rates(workspace):
 
 
 def test_work_in_other_processes_gives_its_effects_and_its_errors(tmp_path):
-    side_by_side([(tmp_path / name).touch for name in "ab"], at_once=1)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+    assert alone(partial((tmp_path / "a").write_text, "text")) == 4
+    assert (tmp_path / "a").read_text() == "text"
     with pytest.raises(WorkFailed, match="cannot name a run"):
         alone(partial(checked_name, "a run", ""))
 
