@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssl3d.core.internals import onednn_linear
 from ssl3d.layers.memory import eager_on_cpu, rows_in_cache
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
@@ -29,7 +30,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: 
     """`F.linear` by oneDNN. torch itself uses MKL, which on AMD processors has half the speed."""
     # A slice of columns would fall to oneDNN's reference code.
     packed = weight if weight.T.is_contiguous() else weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, activation, [], "")
+    return onednn_linear(x, packed, bias, activation)
 
 
 def _transposed_product(left: Tensor, right: Tensor) -> Tensor:

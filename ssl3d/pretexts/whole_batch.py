@@ -3,7 +3,6 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_reduce  # the form that compiles
 
 
 def whole_batch(rows: Tensor) -> Tensor:
@@ -17,6 +16,7 @@ def whole_batch(rows: Tensor) -> Tensor:
         return rows
     fixed = rows.detach()
     own = torch.stack([fixed * (rank == dist.get_rank()) for rank in range(ranks)])
-    parts = list(all_reduce(own, "sum", dist.group.WORLD).unbind())  # type: ignore[arg-type]
+    dist.all_reduce(own)
+    parts = list(own.unbind())
     parts[dist.get_rank()] = fixed + ranks * (rows - fixed)
     return torch.cat(parts)

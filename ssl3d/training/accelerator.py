@@ -9,11 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
-from accelerate.state import AcceleratorState
 from torch import nn
 from torch.optim import Optimizer
 
 from ssl3d.core.errors import WorkFailed
+from ssl3d.core.internals import deepspeed_plugin, reset_accelerate, skip_deepspeed_operators
 from ssl3d.training.ranks import World, connect
 
 
@@ -21,18 +21,21 @@ from ssl3d.training.ranks import World, connect
 def accelerated(
     model: nn.Module, optimiser: Optimizer, zero_stage: int | None, world: World
 ) -> Iterator[tuple[Accelerator, nn.Module, Optimizer]]:
-    """The accelerator, and `model` and `optimiser` as it has prepared them."""
+    """Yield the accelerator, and `model` and `optimiser` as it has prepared them.
+
+    A `zero_stage` of None stands for plain Accelerate.
+    """
     environment = dict(os.environ)
     try:
         if zero_stage is not None or world.size > 1:
             if not dist.is_initialized():
-                connect(world, dist.HashStore())  # a lone rank needs no port
+                connect(world, dist.HashStore())  # A lone rank needs no port.
             local_rank = world.device.index or 0
             os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(local_rank))
-            os.environ.setdefault("MASTER_ADDR", "localhost")  # checked, but unused: the ranks are connected
+            os.environ.setdefault("MASTER_ADDR", "localhost")  # It is required, but never used.
         # Left to choose, DeepSpeed would move the weights to Apple's MPS, and leave the batches behind.
         os.environ["DS_ACCELERATOR"] = world.device.type
-        plugin = None if zero_stage is None else _deepspeed_plugin(zero_stage)
+        plugin = None if zero_stage is None else _configure_deepspeed(zero_stage)
         if world.device.type == "cpu":
             # Accelerator(cpu=True) would drop DeepSpeed, and without this each rank would think itself alone.
             PartialState(cpu=True)
@@ -43,29 +46,21 @@ def accelerated(
         accelerator.free_memory()
     finally:
         # The next run in this process must not find this one's choices.
-        AcceleratorState._reset_state(reset_partial_state=True)
+        reset_accelerate()
         os.environ.clear()
         os.environ.update(environment)
 
 
-class _Plugin(DeepSpeedPlugin):
-    def set_deepspeed_weakref(self) -> None:
-        """It serves `transformers` alone, and fails without that."""
-
-
-def _deepspeed_plugin(stage: int) -> DeepSpeedPlugin:
-    logging.disable(logging.WARNING)  # it announces on import that it has found no GPU
+def _configure_deepspeed(stage: int) -> DeepSpeedPlugin:
+    logging.disable(logging.WARNING)  # DeepSpeed announces on import that it has found no GPU.
     try:
-        import deepspeed
+        skip_deepspeed_operators()
     finally:
         logging.disable(logging.NOTSET)
     # Neither its doubts about our optimiser nor its use of deprecated calls is the user's concern.
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)
 
-    # On a CPU it would spend a minute compiling this operator, which training does not need.
-    # Assigned whole, since reading the table would probe the compilers for every operator.
-    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     zero: dict[str, Any] = {"stage": stage}
     if stage:
         # The norm would synchronise with the host, and a bucket would only copy the one gradient.
@@ -77,12 +72,13 @@ def _deepspeed_plugin(stage: int) -> DeepSpeedPlugin:
         "gradient_clipping": 0.0,
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
-        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a step
+        "timers": {"throughput": {"enabled": False}},  # It would wait for the GPU twice a step.
     }
-    return _Plugin(hf_ds_config=config, zero3_init_flag=False)
+    return deepspeed_plugin(config)
 
 
 def _check(accelerator: Accelerator, prepared: Any, zero_stage: int | None, world: World) -> None:
+    """Refuse an engine other than the one asked for, which Accelerate would make in silence."""
     kind = type(prepared).__name__
     stage = prepared.zero_optimization_stage() if kind == "DeepSpeedEngine" else None
     exchanges = world.size == 1 or kind in ("DeepSpeedEngine", "DistributedDataParallel")

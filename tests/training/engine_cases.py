@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from tiny import boxes, pretext_over
@@ -55,10 +56,26 @@ def whole_batch_gradient(pretext, world):
     return world.reduce(outcome) / world.size
 
 
+def traced_and_eager_gradients(world):
+    """Both gradients of a loss over the whole batch, whose check has collectives inside."""
+    compile = torch.compile
+    with (
+        patch("torch.compile", lambda forward, **_: compile(forward, fullgraph=True, backend="aot_eager")),
+        Engine(pretext_over("pointnet-plain", "simclr"), SETTINGS, SEED, world).started(
+            ENGINES["ddp"]
+        ) as engine,
+    ):
+        batch = batch_of(0, world.rank)
+        eager = engine.gradients(batch, 0).gradient
+        engine.gradients.speed_up(batch, compile=True, graph=False)
+        return engine.gradients(batch, 0).gradient, eager
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     world = join_ranks(Workspace.at(folder))
     reached = {pretext: whole_batch_gradient(pretext, world) for pretext in ("simclr", "swav", "jepa")}
+    reached["checked"] = traced_and_eager_gradients(world)
     for engine in ENGINES:
         reached |= {(pretext, engine): states(pretext, engine, world) for pretext in ("byol", "colorize")}
         reached["poisoned", engine] = states("byol", engine, world, poisoned=True)

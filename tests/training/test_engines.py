@@ -154,6 +154,12 @@ def test_two_ranks_give_one_ranks_loss_and_gradient(two_ranks, pretext):
         torch.testing.assert_close(rank[pretext], expected, rtol=1e-3, atol=1e-5)
 
 
+def test_two_ranks_pass_the_check_of_a_loss_over_the_whole_batch(two_ranks):
+    for rank in two_ranks:
+        traced, eager = rank["checked"]
+        assert (traced - eager).norm() < 1e-3 * eager.norm()
+
+
 def test_deepspeed_stays_on_the_cpu_of_a_mac():
     script = """
 import torch
