@@ -1,9 +1,10 @@
 # Each target first sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA := .venv/cuda
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint
+.PHONY: demo install test test-cuda lint
 
 demo: install
 	$(BIN)/python launchers/grid.py --ablation quick --launcher local
@@ -12,6 +13,11 @@ install: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -ra $(ARGS)
+
+# PyPI's CUDA build of torch and its Triton, on fake devices. It needs no GPU and no driver.
+test-cuda: $(CUDA)/installed
+	$(CUDA)/bin/python -m pytest --numprocesses auto --maxprocesses 4 -ra -m "not gpu" \
+		tests/pretend_gpu tests/geometry/test_triton.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -29,3 +35,11 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/installed
+
+# `===` rules out a local version such as +cpu. All other packages are borrowed from .venv.
+$(CUDA)/installed: .venv/installed-dev
+	$(BIN)/python -m venv $(CUDA)
+	$(CUDA)/bin/python -m pip install --quiet --no-compile $$(sed -n 's/^torch==/torch===/p' constraints.txt)
+	echo $(abspath .venv)/lib/python3.*/site-packages > $$(echo $(CUDA)/lib/python3.*/site-packages)/borrowed.pth
+	$(CUDA)/bin/python -c "import torch; assert torch.backends.cuda.is_built()"
+	touch $@
