@@ -28,7 +28,7 @@ class Case:
     task: Values | None = None
 
     def records(self, workspace: Workspace) -> tuple[Record, Record]:
-        """The run, and what is timed: that run again, or its evaluation."""
+        """Return the run's record, and that of what is timed: the run again, or its evaluation."""
         run = plan_run(workspace, self.run)
         return run, plan_evaluation(workspace, run, self.task) if self.task else run
 
@@ -42,12 +42,12 @@ class Case:
 
 
 def _encoders(given: Values, gpu: bool) -> list[str]:
-    """Those that the user named, else the usual ones. Point-MLP alone would take a CPU minutes."""
+    """Return the encoders that the user named, or else the usual ones. Point-MLP would take a CPU minutes."""
     return _named(given, "encoder") or [name for name in FAMILIES if gpu or name != "pointmlp"]
 
 
 def pretraining_cases(part: str, given: Values, gpu: bool) -> list[Case]:
-    """`training` has views of all 1,024 points, as the baselines do. `views` has the shorter ones."""
+    """Return a part's runs. Those of `training` have views of all 1,024 points, as the baselines do."""
     chosen = "encoder" in given or any(key.startswith("pretext") for key in given)
     pairs: list[tuple[str, str, str]]
     if chosen or part in ("training", "views"):
@@ -65,7 +65,7 @@ def pretraining_cases(part: str, given: Values, gpu: bool) -> list[Case]:
 
 
 def task_cases(task: str, given: Values, gpu: bool) -> list[Case]:
-    """Untrained encoders, at the protocol's batch size on a GPU."""
+    """Return the task on each untrained encoder. A GPU gets the protocol's batch size."""
     for_task = {key: value for key, value in given.items() if key.startswith(_TASK_GROUPS)}
     for_run = {key: value for key, value in given.items() if not key.startswith((*_TASK_GROUPS, "pretext"))}
     usual = {"task": task, "dataset": "composite-512", "limit": 512 if gpu else 32}
@@ -87,7 +87,7 @@ def _pretraining(encoder: str, pretext: str, mask: str, given: Values, gpu: bool
 
 
 def _budget(given: Values, gpu: bool) -> dict[str, Any]:
-    """A short run that otherwise goes as a long one would, so on a GPU it compiles."""
+    """Return the settings of a short run that otherwise goes as a long one would, so on a GPU it compiles."""
     steps = TrainSettings.parse({"steps": given.get("train.steps") or (150 if gpu else 12)}, "train").budget
     if steps < _FEWEST_STEPS or "train.epochs" in given:
         raise BadInput(

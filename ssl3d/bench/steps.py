@@ -19,7 +19,7 @@ _EAGER_STEPS = 30
 
 
 def describe_case(workspace: Workspace, case: Case) -> Row:
-    """What a case is. It raises `BadInput` if the case cannot be timed."""
+    """Return the columns that name a case. Raise `BadInput` if the case cannot be timed."""
     run, timed = case.records(workspace)
     train = case.train(workspace)
     if (train.log_every or 1) >= train.budget:
@@ -31,7 +31,7 @@ def describe_case(workspace: Workspace, case: Case) -> Row:
 
 
 def time_step(workspace: Workspace, case: Case) -> Row:
-    """The case as given, and then on the eager path, unless that is what was given."""
+    """Time the case as given, and then on the eager path, unless that is what was given."""
     train, on_gpu = case.train(workspace), usable_device().type == "cuda"
     figures = summarise(_train(workspace, case))
     rate = eager_rate = figures.pop("clouds_per_second")
@@ -45,7 +45,7 @@ def time_step(workspace: Workspace, case: Case) -> Row:
 
 
 def time_exchange(workspace: Workspace, case: Case) -> Row:
-    """On every rank: a step, and beside it one all-reduce of as many numbers as the gradient has."""
+    """Time a step, and one all-reduce of as many numbers as the gradient has. Every rank calls this."""
     figures = summarise(_train(workspace, case))
     world, run = join_ranks(workspace), RunSettings.read(case.run)
     objective = run.pretext.build(run.encoder.build(), run.cloud_points)
@@ -64,9 +64,9 @@ def time_exchange(workspace: Workspace, case: Case) -> Row:
 
 
 def summarise(entries: Sequence[LoggedStep]) -> Row:
-    """The rate after the first fifth of a run. It counts only if the loss fell and no step was skipped."""
+    """Return a run's rate without its first fifth. It counts if the loss fell and no step was skipped."""
     metrics = [entry.metrics for entry in entries]
-    losses = [logged["loss"] for logged in metrics if "loss" in logged]  # the log leaves out NaN
+    losses = [logged["loss"] for logged in metrics if "loss" in logged]  # The log leaves out NaN.
     third = max(1, len(losses) // 3)
     first, last = (fmean(part) if part else None for part in (losses[:third], losses[-third:]))
     fell = first is not None and last is not None and last < first

@@ -21,7 +21,7 @@ _LOADER_STEPS = 200
 
 
 def time_inference(runs: Sequence[RunSettings]) -> list[Row]:
-    """As the probe and `embed` do it: from the host's memory and back."""
+    """Time each encoder as the probe and `embed` use it, from the host's memory and back."""
     keep_freed_memory()
     device, rows = usable_device(), []
     clouds = 1024 if device.type == "cuda" else 16

@@ -1,3 +1,5 @@
+"""Timing a function by the wall clock."""
+
 import time
 from collections.abc import Callable
 from statistics import median
@@ -12,7 +14,7 @@ LEAST_SECONDS = 0.3
 
 
 def seconds(work: Callable[[], object], repeats: int | None = None) -> float:
-    """The median time of `work`, up to the end of its GPU kernels. The first call is not counted."""
+    """Return the median time of `work`, up to the end of its GPU kernels. The first call is not counted."""
 
     def once() -> float:
         began = time.perf_counter()

@@ -32,7 +32,7 @@ class Encoding(NamedTuple):
     """A regulariser that whoever trains the encoder adds to the loss."""
 
     def at(self, points: Tensor) -> Tensor:
-        """The features of all levels at `points` (B, Q, 3), joined: (B, Q, sum of the level widths)."""
+        """Return the features (B, Q, sum of the level widths) of all levels at `points` (B, Q, 3)."""
         return torch.cat([interpolate(points, *level) for level in self.levels], -1)
 
 
@@ -52,7 +52,7 @@ class EncoderSettings(Component):
         return 1
 
     def trained_through(self, *, pooled: bool) -> Self:
-        """These settings for training that does, or does not, reach the `pooled` features.
+        """Return these settings for training that does, or does not, reach the `pooled` features.
 
         It settles what was left to `auto`: a class token is of use only where it is trained.
         """
@@ -80,12 +80,12 @@ class Encoder(nn.Module):
         return sum(self.level_widths) + self.pooled_width
 
     def tokens(self, encoding: Encoding, centres: Tensor) -> Tensor:
-        """One token for each patch that `encode_patches` was given: (B, G, token_width)."""
+        """Return one token (B, G, token_width) for each patch that `encode_patches` was given."""
         pooled = encoding.pooled.unsqueeze(1).expand(-1, centres.shape[1], -1)
         return torch.cat([encoding.at(centres), pooled], -1)
 
     def token_layers(self, patches: Patches) -> list[Tensor]:
-        """The patches' tokens after each layer that has them, as targets for latent prediction."""
+        """Return the patches' tokens (B, G, C) after each layer that has them, as targets to predict."""
         return [self.tokens(self.encode_patches(patches), patches.centres)]
 
     def check(self, points: Tensor) -> None:

@@ -43,7 +43,7 @@ class PointDecoder(nn.Module):
         self.out = LinearNormAct(2 * width, width, bias=False)
 
     def forward(self, points: Tensor, encoding: Encoding) -> Tensor:
-        """The clouds (B, N, 3) and their encoding -> (B, N, width)."""
+        """Return a feature (B, N, width) for each of the `points` (B, N, 3), given their encoding."""
         levels = (*reversed(encoding.levels), Level(points, points))
         # One row of pooled features broadcasts over the coarsest level's points.
         decoded = Level(levels[0].points, encoding.pooled.unsqueeze(1))

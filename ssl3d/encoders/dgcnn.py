@@ -25,7 +25,7 @@ _SLOPE = 0.2
 
 class DgcnnSettings(EncoderSettings):
     width: PositiveInt = 64
-    """Of the first two EdgeConvs. The others are 2 and 4 times as wide, and the last layer 16 times."""
+    """The width of the first two EdgeConvs. The others are 2 and 4 times as wide, the last layer 16."""
     neighbours: PositiveInt = 20
 
     presets: ClassVar = {
@@ -49,13 +49,14 @@ class EdgeConv(nn.Module):
         self.edge = EdgeLinearNormAct(2 * in_width, out_width, bias=False, slope=_SLOPE)
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
+        """Map `x` (B, N, in_width) to (B, N, out_width), over the neighbours `index` (B, N, k)."""
         of_difference, of_centre = self.edge.linear.weight.chunk(2, 1)
         values = linear(x, of_difference)
         return self.edge.best_edges(values, widened(linear(x, of_centre)) - values, index)
 
 
 class Pooling(nn.Module):
-    """The EdgeConvs' outputs, joined -> max ‖ mean over points of one more layer."""
+    """One more layer on the EdgeConvs' joined outputs (B, N, C), pooled to max ‖ mean (B, 2·out_width)."""
 
     def __init__(self, in_width: int, out_width: int) -> None:
         super().__init__()
@@ -72,7 +73,7 @@ class Pooling(nn.Module):
 
 
 class Dgcnn(Encoder):
-    """Its levels are the outputs of the four EdgeConvs."""
+    """A DGCNN, whose levels are the outputs of the four EdgeConvs."""
 
     settings: DgcnnSettings
 

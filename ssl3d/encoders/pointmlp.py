@@ -30,9 +30,9 @@ _RECOMPUTED_FROM = 2**28
 
 class PointMlpSettings(EncoderSettings):
     width: Annotated[int, Field(ge=2)] = 64
-    """Of the embedding. Each stage doubles it."""
+    """The width of the embedding. Each stage doubles it."""
     anchors: Annotated[int, Field(ge=8)] = 512
-    """Of the first stage. Each further one halves them."""
+    """The number of anchors in the first stage. Each further one halves them."""
     neighbours: PositiveInt = 24
     elite: bool = False
     """Fewer blocks, with bottlenecks a quarter as wide, and a last stage that does not widen."""
@@ -80,7 +80,7 @@ class Stage(nn.Module):
         self.after = nn.Sequential(*(Residual(width, hidden) for _ in range(blocks)))
 
     def forward(self, features: Tensor, anchors: Tensor, index: Tensor) -> Tensor:
-        """`features` (B, N, C) -> (B, S, width) at `anchors` (B, S), from neighbours `index` (B, S, k)."""
+        """Pool `features` (B, N, C) to (B, S, width), over `index` (B, S, k) around `anchors` (B, S)."""
         if self.training:
             return self.after(self._pool(features, anchors, index))
         values_each = index[0].numel() * self.transfer.norm.num_features
@@ -97,14 +97,17 @@ class Stage(nn.Module):
 
 
 def _spread(features: Tensor, anchors: Tensor, index: Tensor) -> Tensor:
-    """Each cloud's standard deviation (B, 1, 1) over all differences of neighbour and anchor, plus 1e-5."""
+    """Return each cloud's deviation (B, 1, 1) over all differences of neighbour and anchor, plus 1e-5."""
     _, variance, samples = edge_moments(features, -take(features, anchors), index).pooled(1)
     # The floor keeps the gradient finite for a cloud whose points all coincide.
     return (variance * (samples / (samples - 1))).clamp_min(1e-20).sqrt().view(-1, 1, 1) + 1e-5
 
 
 class PointMlp(Encoder):
-    """Its levels are the embedding and the four stages. Anchors are capped at the number of points."""
+    """A Point-MLP, whose levels are the embedding and the four stages.
+
+    A stage never has more anchors than there are points.
+    """
 
     settings: PointMlpSettings
 

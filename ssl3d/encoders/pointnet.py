@@ -12,11 +12,11 @@ from ssl3d.layers import Linear, LinearNormAct, full_precision, mlp, recomputed,
 
 class PointNetSettings(EncoderSettings):
     width: PositiveInt = 64
-    """Of the local feature. The next layers are 2 and 16 times as wide."""
+    """The width of the local feature. The next layers are 2 and 16 times as wide."""
     input_transform: bool = True
     feature_transform: bool = True
     orthogonality: NonNegativeFloat = 0.001
-    """Weight of the penalty ‖AAᵀ − I‖ on the feature transform A."""
+    """The weight of the penalty ‖AAᵀ − I‖ on the feature transform A."""
 
     presets: ClassVar = {"tiny": {**TINY_PATCHES, "width": 8}, "small": {**SMALL_PATCHES, "width": 32}}
 
@@ -25,7 +25,7 @@ class PointNetSettings(EncoderSettings):
 
 
 class GlobalFeature(nn.Module):
-    """Local features (B, N, width) -> (B, 16·width)."""
+    """Two layers and a maximum, from local features (B, N, width) to a global one (B, 16·width)."""
 
     def __init__(self, width: int, slope: float) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class GlobalFeature(nn.Module):
 
 
 class TNet(nn.Module):
-    """Predicts a matrix (B, size, size) for row vectors (B, N, size)."""
+    """A network that predicts a matrix (B, size, size) with which to transform row vectors (B, N, size)."""
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class TNet(nn.Module):
 
 
 class PointNet(Encoder):
-    """Its one level is the local feature, after the feature transform."""
+    """A PointNet, whose one level is the local feature after the feature transform."""
 
     settings: PointNetSettings
 

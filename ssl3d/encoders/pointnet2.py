@@ -28,9 +28,9 @@ _MULTI_SCALE = (
 
 class PointNet2Settings(EncoderSettings):
     width: Annotated[int, Field(ge=2)] = 64
-    """Of the first layer. All others keep their ratio to it."""
+    """The width of the first layer. All others keep their ratio to it."""
     centres: Annotated[int, Field(ge=4)] = 512
-    """Of the first level. The second has a quarter of them."""
+    """The number of centres in the first level. The second has a quarter of them."""
     radius: PositiveFloat = 0.2
     neighbours: PositiveInt = 32
     """The first level's radius and group size. The second doubles both."""
@@ -91,7 +91,10 @@ class GlobalBall(nn.Module):
 
 
 class PointNet2(Encoder):
-    """Its levels are the two set abstractions. Centres and groups are capped at the number of points."""
+    """A PointNet++, whose levels are the two set abstractions.
+
+    A level never has more centres or neighbours than there are points.
+    """
 
     settings: PointNet2Settings
 

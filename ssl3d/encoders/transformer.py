@@ -81,7 +81,7 @@ class PatchEmbedding(nn.Module):
 
 
 class Transformer(Encoder):
-    """Its levels are the normalised tokens after a third, two thirds and all of the blocks.
+    """A Transformer, whose levels are the normalised tokens after each third of the blocks.
 
     Layers keep torch's initialisation, as in the official plain Transformer. Point-MAE's σ = 0.02 would
     make the untrained control much weaker, and so inflate every gain.

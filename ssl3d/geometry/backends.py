@@ -103,7 +103,8 @@ def _missing_tool() -> str | None:
 def _disagreement(device: torch.device) -> str | None:
     """Run both searches with Triton and with plain torch, and say where they differ."""
     # Small whole numbers have exact distances in any order of summation, and many ties.
-    points = torch.randint(-4, 5, (2, 80, 3), generator=torch.Generator().manual_seed(0)).float().to(device)
+    random = torch.Generator().manual_seed(0)
+    points = torch.randint(-4, 5, (2, 80, 3), generator=random, device="cpu").to(device, torch.float32)
 
     chosen = points.new_zeros((2, len(points), 8), dtype=torch.int64)
     index = points.new_zeros((2, *points.shape[:2], 8), dtype=torch.int64)

@@ -1,10 +1,12 @@
+"""Cutting a search into pieces that bound its memory."""
+
 from collections.abc import Iterator
 
 from torch import Tensor
 
 
 def blocks(queries: Tensor, points: Tensor, limit: int) -> Iterator[tuple[slice, slice]]:
-    """Slices of clouds and of their queries with at most `limit` distances each, or one query's.
+    """Yield slices of the clouds and of their queries, each with at most `limit` distances or one query.
 
     A block holds whole clouds or part of one, so it is contiguous in a (clouds, queries, ...) tensor.
     """

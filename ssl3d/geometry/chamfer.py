@@ -1,3 +1,5 @@
+"""The Chamfer distance between two clouds."""
+
 import math
 
 from torch import Tensor
@@ -11,7 +13,10 @@ _PAIRS_OF_A_PATCH = 64 * 64
 
 
 def chamfer(first: Tensor, second: Tensor) -> Tensor:
-    """Mean squared nearest distance in each direction, summed: (..., N, 3), (..., M, 3) -> (...)."""
+    """Return the Chamfer distance (...) between clouds (..., N, 3) and (..., M, 3).
+
+    It is the mean squared distance to the nearest point of the other cloud, summed over both directions.
+    """
     shapes = tuple(first.shape), tuple(second.shape)
     if any(len(shape) < 2 or shape[-2] == 0 for shape in shapes) or shapes[0][:-2] != shapes[1][:-2]:
         raise ValueError(f"Clouds must have the shapes (..., N, 3) and (..., M, 3), not {shapes}.")

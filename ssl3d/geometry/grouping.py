@@ -17,16 +17,16 @@ class Patches(NamedTuple):
     """(B, G, K, 3), relative to the centres."""
 
     def select(self, index: Tensor) -> "Patches":
-        """The patches at `index` (B, S)."""
+        """Return the patches at `index` (B, S)."""
         return Patches(take(self.centres, index), take(self.points, index))
 
     def cloud(self) -> Tensor:
-        """All points in their place, (B, G·K, 3). Those that patches share appear once for each."""
+        """Return all points (B, G·K, 3) in their place. A point that patches share appears once for each."""
         return (self.points + self.centres.unsqueeze(2)).flatten(1, 2)
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """Each cloud's `values` (B, N, ...) at its own `index` (B, *S), from 0 to N - 1: (B, *S, ...)."""
+    """Return each cloud's `values` (B, N, ...) at its own `index` (B, *S), as (B, *S, ...)."""
     if values.dim() < 2 or index.shape[:1] != values.shape[:1]:
         raise ValueError(
             f"Values (B, N, ...) and their index (B, ...) must agree in B, "
@@ -40,13 +40,16 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 
 def make_patches(points: Tensor, count: int, size: int) -> Patches:
-    """The `size` nearest points of each of `count` farthest points."""
+    """Cut `points` (B, N, 3) into patches: the `size` nearest points of each of `count` farthest points."""
     centres = take(points, farthest_points(points, count))
     return Patches(centres, take(points, nearest_neighbours(centres, points, size)) - centres.unsqueeze(2))
 
 
 def interpolate(queries: Tensor, points: Tensor, features: Tensor) -> Tensor:
-    """`features` (B, N, C) of `points` at `queries` (B, Q, 3): the nearest three, weighted by 1 / d²."""
+    """Carry the `features` (B, N, C) of `points` (B, N, 3) over to `queries` (B, Q, 3), as (B, Q, C).
+
+    Each query takes the mean of its three nearest points, weighted by 1 / d².
+    """
     if features.dim() != 3 or features.shape[:2] != points.shape[:2] or points.shape[1] == 0:
         raise ValueError(f"Features {tuple(features.shape)} do not belong to points {tuple(points.shape)}.")
     index = nearest_neighbours(queries, points, min(3, points.shape[1]))

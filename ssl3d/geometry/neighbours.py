@@ -10,7 +10,10 @@ from ssl3d.geometry import operators
 
 
 def nearest_neighbours(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    """(B, Q, D), (B, N, D) -> (B, Q, k) indices, nearest first; of equally near points, the lower index."""
+    """Return the indices (B, Q, k) of the `points` (B, N, D) that are nearest to `queries` (B, Q, D).
+
+    The nearest comes first. Of equally near points, the lower index does.
+    """
     queries, points = _comparable(queries, points)
     if not 0 <= k <= points.shape[1]:
         raise ValueError(f"Cannot find {k} neighbours among {points.shape[1]} points.")
@@ -18,8 +21,9 @@ def nearest_neighbours(queries: Tensor, points: Tensor, k: int) -> Tensor:
 
 
 def ball_neighbours(queries: Tensor, points: Tensor, radius: float, k: int) -> Tensor:
-    """(B, Q, D), (B, N, D) -> (B, Q, k): the lowest indices within `radius`, padded with the first.
+    """Return the lowest indices (B, Q, k) of `points` (B, N, D) within `radius` of `queries` (B, Q, D).
 
+    A ball with fewer points is padded with its first.
     This is PointNet++'s ball query, except that an empty ball holds the nearest point, not point 0.
     """
     queries, points = _comparable(queries, points)

@@ -1,3 +1,5 @@
+"""Bringing clouds into the unit sphere."""
+
 import torch
 from torch import Tensor
 

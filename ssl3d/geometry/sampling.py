@@ -7,8 +7,9 @@ from ssl3d.geometry import operators
 
 
 def farthest_points(points: Tensor, k: int) -> Tensor:
-    """(B, N, 3) -> (B, k) distinct indices, starting at 0; of equally far points, the lower index.
+    """Return the distinct indices (B, k) of a farthest point sample of `points` (B, N, 3).
 
+    It starts at point 0. Of equally far points it takes the lower index.
     Any prefix of the result is the sample of that size.
     """
     if points.dim() != 3 or points.shape[2] != 3:
@@ -18,7 +19,7 @@ def farthest_points(points: Tensor, k: int) -> Tensor:
 
 
 def random_indices(values: Tensor, k: int) -> Tensor:
-    """(B, N, ...) -> (B, k) distinct indices into the second axis, in random order."""
+    """Return distinct indices (B, k) into the second axis of `values` (B, N, ...), in random order."""
     if values.dim() < 2:
         raise ValueError(f"Values must have the shape (B, N, ...), not {tuple(values.shape)}.")
     _check_count(values, k)

@@ -16,7 +16,7 @@ _ROWS_PER_SUM = 2048
 
 
 def pays_off(x: Tensor, out_width: int) -> bool:
-    """Whether this module should map `x` to that width."""
+    """Return whether this module maps `x` (..., C) to that width faster than torch does."""
     return (
         eager_on_cpu(x)
         and _HAS_ONEDNN
@@ -27,14 +27,14 @@ def pays_off(x: Tensor, out_width: int) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
-    """`F.linear` by oneDNN. torch itself uses MKL, which on AMD processors has half the speed."""
+    """Return `F.linear` of `x` (..., I) and `weight` (O, I), and its activation, by oneDNN."""
     # A slice of columns would fall to oneDNN's reference code.
     packed = weight if weight.T.is_contiguous() else weight.contiguous()
     return onednn_linear(x, packed, bias, activation)
 
 
 def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`. oneDNN copies `left` to transpose it, which is quick only in the cache."""
+    """Return `left.T @ right` in pieces, since oneDNN's copy of `left` is quick only in the cache."""
     if min(left.shape[1], right.shape[1]) <= 32:
         return left.T @ right
     pieces = zip(left.split(_ROWS_PER_SUM), right.split(_ROWS_PER_SUM), strict=True)
@@ -46,18 +46,21 @@ def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def covariance(rows: Tensor, mean: Tensor) -> Tensor:
+    """Return the biased covariance (C, C) of `rows` (R, C) about their `mean` (C)."""
     centred = (piece - mean for piece in rows.split(_ROWS_PER_SUM))
     return torch.stack([_transposed_product(piece, piece) for piece in centred]).sum(0) / len(rows)
 
 
 def max_and_winners(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """`groups.max(1)` of (G, n, C). Unlike `max`, pooling is vectorised over channels."""
+    """Return `max(1)` of `groups` (G, n, C). It pools, which unlike `max` is vectorised over channels."""
     images = groups.unsqueeze(2).permute(0, 3, 1, 2)
     best, winners = F.max_pool2d(images, (groups.shape[1], 1), return_indices=True)
     return best.flatten(1), winners.flatten(1)
 
 
 class Linear(torch.autograd.Function):
+    """A linear map of rows (R, I) to (R, O), with an optional ReLU, whose products go through oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         y = _product(x, weight, bias, "relu" if relu else "none")
@@ -78,7 +81,10 @@ class Linear(torch.autograd.Function):
 
 
 class LinearMax(torch.autograd.Function):
-    """(G, n, I), (O, I) -> (G, O). The product never leaves the cache, and only winners have a gradient."""
+    """The maximum (G, O) of a linear map (O, I) over each of the groups (G, n, I).
+
+    The product never leaves the cache, and only the winning points have a gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, groups: Tensor, weight: Tensor) -> Tensor:
@@ -103,7 +109,7 @@ class LinearMax(torch.autograd.Function):
 
 
 def striped_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Means and variances (S, C) of S equal shares of the rows.
+    """Return the means and variances (S, C) of S equal shares of the `rows` (R, C).
 
     torch adds all rows into one fp32 sum, which loses two or three digits over 100,000 of them.
     """
@@ -113,7 +119,7 @@ def striped_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Normalise(torch.autograd.Function):
-    """BN in training mode, given the rows' own mean and variance."""
+    """BatchNorm in training mode, for rows (R, C) whose mean and variance are already known."""
 
     @staticmethod
     def forward(

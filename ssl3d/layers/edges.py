@@ -19,14 +19,14 @@ class EdgeLinearNormAct(LinearNormAct):
     """A `LinearNormAct` over edges, whose caller applies the linear map to the points."""
 
     def edges(self, values: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
-        """The output for every edge: (B, S, k, C)."""
+        """Return the output (B, S, k, C) for every edge."""
         dtype = values.dtype
         values, offsets = self._normalised(values, offsets, index)
         # Rounded first, so that the activation keeps no fp32 copy of the edges for the backward pass.
         return self.activate((take(values, index) + offsets.unsqueeze(2)).to(dtype))
 
     def best_edges(self, values: Tensor, offsets: Tensor, index: Tensor) -> Tensor:
-        """The maximum of `edges` over neighbours, which commutes with the activation: (B, S, C)."""
+        """Return the maximum (B, S, C) of `edges` over the neighbours, taken before the activation."""
         dtype = values.dtype
         values, offsets = self._normalised(values, offsets, index)
         return self.activate(_neighbour_max(values, index) + offsets).to(dtype)
@@ -37,7 +37,7 @@ class EdgeLinearNormAct(LinearNormAct):
 
 
 def edge_moments(values: Tensor, offsets: Tensor, index: Tensor) -> Moments:
-    """Each cloud's moments (B, C) over its edges: those within neighbourhoods plus those between them."""
+    """Return each cloud's moments (B, C) over its edges, from those within and between neighbourhoods."""
     values = widened(values)
     # Centred, since the variance within neighbourhoods is a difference of squares.
     origin = values.detach().mean(1, keepdim=True)
@@ -55,7 +55,7 @@ def edge_moments(values: Tensor, offsets: Tensor, index: Tensor) -> Moments:
 
 
 def _neighbour_max(values: Tensor, index: Tensor) -> Tensor:
-    """The maximum over each centre's neighbours, (B, S, C). The backward pass needs the winners alone."""
+    """Return the maximum (B, S, C) over each centre's neighbours. Backward needs only the winners."""
     values_each = index[0].numel() * values.shape[-1]
     if not values.requires_grad:
         return in_chunks(lambda *pair: max_over(take(*pair)), values, index, values_each=values_each)
@@ -65,6 +65,7 @@ def _neighbour_max(values: Tensor, index: Tensor) -> Tensor:
 
 
 def _neighbour_mean(values: Tensor, index: Tensor) -> Tensor:
+    """Return the mean (B, S, C) over each centre's neighbours."""
     if not eager_on_cpu(values):
         return take(values, index).mean(2)
     # A bag's mean is summed in place, as a compiler would do it.

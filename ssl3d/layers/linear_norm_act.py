@@ -10,7 +10,7 @@ from ssl3d.layers.products import Linear, linear, linear_max
 
 
 class LinearNormAct(nn.Module):
-    """Linear, BN and activation: (..., in_width) -> (..., out_width).
+    """A linear map, BatchNorm and an activation, from (..., in_width) to (..., out_width).
 
     `slope` is that of the activation below zero: 0 for ReLU, 0.2 for LeakyReLU, 1 for no activation.
     """
@@ -33,24 +33,24 @@ class LinearNormAct(nn.Module):
         return self.activate(linear(x, *self._folded(x)))
 
     def max(self, x: Tensor) -> Tensor:
-        """The maximum of `forward` over points, without keeping its output: (..., n, in) -> (..., out)."""
+        """Return the maximum (..., out) of `forward` over the points of `x` (..., n, in), in less memory."""
         return self.activate(linear_max(x, *self._folded(x)))
 
     def activate(self, x: Tensor) -> Tensor:
-        """The activation alone. It may overwrite `x`."""
+        """Apply the activation alone. It may overwrite `x`."""
         if self.slope == 1:
             return x
         return F.leaky_relu_(x, self.slope) if self.slope else x.relu_()
 
     def _folded(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias of the linear map that includes BN."""
+        """Return the weight and bias of the one linear map that includes BatchNorm."""
         weight, bias = self.linear.weight, self.linear.bias
         scale, shift = self.norm.as_affine(lambda: mapped_moments(x, weight, bias))
         return weight * scale[:, None], shift if bias is None else shift + bias * scale
 
 
 def mlp(*widths: int, bias: bool = True, slope: float = 0.0, dropout: float = 0.0) -> nn.Sequential:
-    """A `LinearNormAct` from each width to the next, each followed by dropout if asked for."""
+    """Chain a `LinearNormAct` from each width to the next, each followed by dropout if asked for."""
     layers = nn.Sequential()
     for in_width, out_width in pairwise(widths):
         layers.append(LinearNormAct(in_width, out_width, bias=bias, slope=slope))

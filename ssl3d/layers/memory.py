@@ -14,17 +14,17 @@ _recomputing_everywhere = False
 
 
 def eager_on_cpu(values: Tensor) -> bool:
-    """Whether each operation runs by itself on a CPU, where other kernels are best than in a fused graph."""
+    """Return whether operations run one by one on a CPU, where other kernels are best than when compiled."""
     return values.is_cpu and not torch.compiler.is_compiling()
 
 
 def rows_in_cache(values_each: int) -> int:
-    """How many rows of that many values fit the caches of the threads at work."""
+    """Return how many rows of that many values fit the caches of the threads at work."""
     return max(1, _CHUNK_VALUES * torch.get_num_threads() // values_each)
 
 
 def in_chunks(function: Callable[..., Tensor], *inputs: Tensor, values_each: int) -> Tensor:
-    """`function(*inputs)`, a few clouds at a time where that keeps it in a CPU's cache.
+    """Return `function(*inputs)`, computed a few clouds at a time where that keeps it in a CPU's cache.
 
     The function must treat clouds apart. `values_each` is its largest intermediate result for one.
     """
@@ -61,6 +61,7 @@ def recomputed(module: nn.Module, *inputs: Any, enabled: bool = False) -> Any:
 
 @contextmanager
 def _statistics_held(module: nn.Module) -> Iterator[None]:
+    """Keep BatchNorm's running statistics still, so that a recomputed pass does not count twice."""
     momenta = {norm: norm.momentum for norm in module.modules() if isinstance(norm, nn.BatchNorm1d)}
     for norm in momenta:
         norm.momentum = 0.0

@@ -16,18 +16,18 @@ _MANY_ROWS = 4096
 class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
-    """Biased."""
+    """The biased variance, which divides by the number of samples."""
     samples: int
 
     def pooled(self, axis: int) -> "Moments":
-        """The moments of the union of the sets along `axis`."""
+        """Return the moments of the union of the equally large sets along `axis`."""
         mean = self.mean.mean(axis, keepdim=True)
         variance = (self.variance + (self.mean - mean).square()).mean(axis)
         return Moments(mean.squeeze(axis), variance, self.samples * self.mean.shape[axis])
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """BN of (..., C) over all leading axes. The momentum is fixed, so batches are not counted."""
+    """BatchNorm of (..., C) over all leading axes. The momentum is fixed, so batches are not counted."""
 
     momentum: float
     running_mean: Tensor
@@ -45,7 +45,7 @@ class BatchNorm(nn.BatchNorm1d):
         return F.batch_norm(input, *running, self.weight, self.bias, self.training, self.momentum, self.eps)
 
     def as_affine(self, measure: Callable[[], Moments]) -> tuple[Tensor, Tensor]:
-        """The scale and shift (C) of this layer. Only training calls `measure`, for the input's moments."""
+        """Return this layer's scale and shift (C). In training, `measure` gives the input's moments."""
         mean, variance = self._track(measure()) if self.training else (self.running_mean, self.running_var)
         scale = self.weight * (variance + self.eps).rsqrt()
         return scale, self.bias - mean * scale
@@ -61,7 +61,7 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 def mapped_moments(x: Tensor, weight: Tensor, bias: Tensor | None) -> Moments:
-    """The moments of `linear(x, weight, bias)` over the leading axes, from the covariance of `x`."""
+    """Return the moments (O) of `linear(x, weight, bias)`, from the covariance of `x` (..., I)."""
     mean, covariance = _Covariance.apply(x)
     with full_precision(x):
         variance = (linear(weight, covariance) * weight).sum(1)
@@ -69,7 +69,7 @@ def mapped_moments(x: Tensor, weight: Tensor, bias: Tensor | None) -> Moments:
 
 
 class _Covariance(torch.autograd.Function):
-    """(..., C) -> mean (C) and covariance (C, C). Its backward pass is one product, not two."""
+    """The mean (C) and covariance (C, C) of `x` (..., C). Its backward pass takes one product, not two."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,17 +10,17 @@ from ssl3d.layers.memory import eager_on_cpu
 
 
 def full_precision(values: Tensor) -> torch.autocast:
-    """A context without autocast, for coordinates and statistics."""
+    """Return a context without autocast, for coordinates and statistics."""
     return torch.autocast(values.device.type, enabled=False)
 
 
 def widened(values: Tensor) -> Tensor:
-    """`values` in at least 32 bits."""
+    """Return `values` in at least 32 bits."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
-    """`F.linear`, then a ReLU if asked for."""
+    """Map `x` (..., I) by `weight` (O, I) to (..., O), and then apply a ReLU if asked for."""
     if cpu.pays_off(x, len(weight)):
         rows = cpu.Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, relu)
         return rows.view(*x.shape[:-1], -1)
@@ -29,14 +29,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool 
 
 
 class Linear(nn.Linear):
-    """`nn.Linear` through `linear`."""
+    """An `nn.Linear` that uses the fastest kernel that the device has."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
 
 def max_over(x: Tensor) -> Tensor:
-    """(..., n, C) -> (..., C)."""
+    """Return the maximum (..., C) over the n points of `x` (..., n, C)."""
     if x.requires_grad and eager_on_cpu(x):
         # The backward pass of pooling would transpose `x` twice.
         return x.gather(-2, winners_over(x).unsqueeze(-2)).squeeze(-2)
@@ -44,12 +44,12 @@ def max_over(x: Tensor) -> Tensor:
 
 
 def winners_over(x: Tensor) -> Tensor:
-    """(..., n, C) -> (..., C): the index of each maximum."""
+    """Return the index (..., C) of each maximum over the n points of `x` (..., n, C)."""
     return _max_and_winners(x.detach())[1]
 
 
 def linear_max(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The maximum over n points of their linear map: (..., n, I), (O, I), (O) -> (..., O)."""
+    """Map `x` (..., n, I) by `weight` (O, I) and `bias` (O), and return the maximum (..., O) over points."""
     count, width = x.shape[-2:]
     groups = x.reshape(-1, count, width)
     if cpu.pays_off(x, len(weight)):

@@ -24,7 +24,7 @@ class TransformerBlock(nn.Module):
         self.mlp = nn.Sequential(Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width))
 
     def forward(self, tokens: Tensor, gates: Tensor | None) -> Tensor:
-        """`tokens` (B, T, C). `gates` (2, B, 1, 1) scale the two branches, for stochastic depth."""
+        """Transform `tokens` (B, T, C). `gates` (2, B, 1, 1) scale the two branches, for stochastic depth."""
         for branch, transform in enumerate((self._attend, self._mix)):
             update = transform(tokens)
             tokens = tokens + update if gates is None else torch.addcmul(tokens, update, gates[branch])
@@ -68,11 +68,11 @@ class TransformerStack(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor, centres: Tensor) -> Tensor:
-        """(B, T, C), (B, T, 3) -> (B, T, C)."""
+        """Return the normalised output (B, T, C) for `tokens` (B, T, C) at `centres` (B, T, 3)."""
         return self.norm(self.layers(tokens, self.position(centres))[-1])
 
     def layers(self, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        """The output of each block, before the final LN. `positions` (B, T, C) are embedded already."""
+        """Return each block's output (B, T, C), before the final norm. `positions` (B, T, C) are embedded."""
         tokens = widened(tokens)
         # Drawn here, in one kernel, so that a recomputed block needs no random state.
         gates = self._draw_gates(tokens) if self.training and self.drop_path else None

@@ -43,7 +43,7 @@ class Engine:
     ) -> Iterator["Engine"]:
         """Hand the weights to Accelerate, after loading the `saved` state if there is one."""
         self.model.share_weights()
-        moments = self._load(saved) if saved else None  # first, as ZeRO takes its own copy of the weights
+        moments = self._load(saved) if saved else None  # This comes first, as ZeRO copies the weights.
         stage = engine.zero_stage(gpu=self.on_gpu, ranks=self.world.size)
         with accelerated(self.model, self.optimiser, stage, self.world) as prepared:
             self.accelerator, self.prepared_model, self.prepared_optimiser = prepared
@@ -67,7 +67,7 @@ class Engine:
         scalars, gradient = self._accumulate(step, batches)
 
         self.optimiser.lr = self.settings.learning_rate(step)
-        self.accelerator.backward(self.prepared_model(gradient))  # DeepSpeed also steps here
+        self.accelerator.backward(self.prepared_model(gradient))  # DeepSpeed also steps here.
         self.prepared_optimiser.step()
         self.prepared_optimiser.zero_grad()
 
@@ -93,12 +93,12 @@ class Engine:
         return means, gradient
 
     def gradient_norms(self) -> dict[str, float]:
-        """Of the last step, before clipping."""
+        """Return each parameter group's gradient norm in the last step, before clipping."""
         names = (f"{group}_grad_norm".lstrip("_") for group in self.model.group_names)
         return dict(zip(names, self.optimiser.norms.tolist(), strict=True))
 
     def state(self) -> dict[str, Tensor]:
-        """By name, so that it fits any engine and number of ranks. Every rank must call it."""
+        """Return all tensors by name, to fit any engine and number of ranks. Every rank must call it."""
         state = self._tensors() | {"applied_steps": self.optimiser.applied_steps}
         for order, moment in enumerate(self.optimiser.gather_moments(), 1):
             state |= {f"moment{order}/{name}": part for name, part in self.model.split(moment).items()}

@@ -18,14 +18,14 @@ ALIGNMENT = 16
 
 
 def concatenate(tensors: Sequence[Tensor], tail: int = 0) -> Tensor:
-    """One vector of `tensors`, each padded to the alignment, and then `tail` zeros."""
+    """Return one vector of `tensors`, each padded to the alignment, and then `tail` zeros."""
     zeros = tensors[0].new_zeros(ALIGNMENT + tail)
     pieces = [piece for tensor in tensors for piece in (tensor.reshape(-1), zeros[: _padding(tensor)])]
     return torch.cat([piece for piece in [*pieces, zeros[:tail]] if len(piece)])
 
 
 def split(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """The inverse of `concatenate`, as views."""
+    """Undo `concatenate`: return views of `vector` that are shaped `like` the given tensors."""
     views, start = [], 0
     for tensor in like:
         views.append(vector[start : start + tensor.numel()].view(tensor.shape))
@@ -93,7 +93,7 @@ class FlatModel(nn.Module):
                 copies = [teacher.copy_of[member] for member in members.values()]
                 self.averages.append(Average(teacher, self.segments[-1], _share(concatenate(copies), copies)))
 
-        self._tail = -length % (ALIGNMENT * ranks)  # so that ZeRO's shards are equal and aligned
+        self._tail = -length % (ALIGNMENT * ranks)  # This makes ZeRO's shards equal and aligned.
         self.weights = nn.Parameter(self.concatenate(list(self.members.values())).detach())
         by_type: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for buffer in objective.buffers():
@@ -101,11 +101,11 @@ class FlatModel(nn.Module):
         self.statistics = [_share(concatenate(buffers), buffers) for buffers in by_type.values()]
 
     def concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One tensor for each member, laid out like the weights."""
+        """Join one tensor for each member into a vector that is laid out like the weights."""
         return concatenate(tensors, self._tail)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
-        """A vector that is laid out like the weights, by the members' names."""
+        """Return views of a vector that is laid out like the weights, by the members' names."""
         return dict(zip(self.members, split(vector, list(self.members.values())), strict=True))
 
     def share_weights(self) -> None:
@@ -113,5 +113,5 @@ class FlatModel(nn.Module):
         _share(self.weights.data, list(self.members.values()))
 
     def forward(self, gradient: Tensor) -> Tensor:
-        """A loss whose gradient is `gradient`: the way to hand a finished one to the engine."""
+        """Return a loss whose gradient is `gradient`, which is how the engine is handed a finished one."""
         return self.weights.dot(gradient)

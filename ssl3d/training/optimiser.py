@@ -13,7 +13,7 @@ from ssl3d.training.settings import TrainSettings
 
 
 class GuardedAdamW(torch.optim.Optimizer):
-    """Clips each group on its own, and leaves a non-finite step out, without asking the host.
+    """An AdamW that clips each group on its own and skips a non-finite step, without asking the host.
 
     Every engine calls `step` once the ranks' gradients are averaged, so all engines behave alike.
     """
@@ -28,7 +28,7 @@ class GuardedAdamW(torch.optim.Optimizer):
         self.skipped = torch.zeros((), dtype=torch.bool, device=world.device)
 
     def adopt_shard(self) -> None:
-        """Call once the engine has put its shard in the weights' place."""
+        """Make the moments. Call it once the engine has put its shard in the weights' place."""
         (self.shard,) = self.param_groups[0]["params"]
         self.is_sharded = len(self.shard) < self.length
         self.offset = self.world.rank * len(self.shard) if self.is_sharded else 0
@@ -70,12 +70,12 @@ class GuardedAdamW(torch.optim.Optimizer):
         self.applied_steps += 1 - found_inf
 
     def _own(self, start: int, stop: int) -> slice | None:
-        """Where that stretch of the weights lies in the shard."""
+        """Return where that stretch of the weights lies in this rank's shard, or None if it lies outside."""
         start, stop = max(start - self.offset, 0), min(stop - self.offset, len(self.shard))
         return slice(start, stop) if start < stop else None
 
     def gather_moments(self) -> Tensor:
-        """Both moments of all weights. Every rank must call it."""
+        """Return both moments (2, W) of all W weights. Every rank must call it."""
         if not self.is_sharded:
             return self.moments
         shards = [torch.empty_like(self.moments) for _ in range(self.world.size)]

@@ -117,7 +117,7 @@ def test_the_graphed_step_has_the_eager_gradient_and_learns(encoder, pretext, va
         EngineSettings()
     ) as engine:
         eager = engine.gradients(batch, seed=5).gradient
-        engine.speed_up(batch)  # it compares the two steps itself
+        engine.gradients.speed_up(batch, compile=compile, graph=True)  # It compares the two steps itself.
         if not compile:
             assert torch.cosine_similarity(engine.gradients(batch, seed=5).gradient, eager, 0) > 0.99
         torch.cuda.set_sync_debug_mode("error")

@@ -11,7 +11,7 @@ _BINS = 256
 
 @njit
 def make_buckets(cloud: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-    """The buckets' members (G, S), their coordinates (G, 3, S), and the boxes' corners (2, 3, G).
+    """Return the buckets' members (G, S), their coordinates (G, 3, S), and the boxes' corners (2, 3, G).
 
     They are the leaves of a k-d tree that cuts each part in four. The last is padded with its last point.
     """
@@ -58,7 +58,7 @@ def rank_boxes(boxes: ndarray, x: float, y: float, z: float, reach: ndarray) -> 
 
 @njit
 def _sort_along_longest_axis(order: ndarray, axes: ndarray, half: int, start: int, stop: int) -> None:
-    """A counting sort by bin. That it is rough makes boxes overlap a little, and changes no result."""
+    """Sort by counting into bins. That is rough, so boxes overlap a little, but no result changes."""
     longest, origin, length = 0, 0.0, 1e-30
     for axis in range(3):
         low, high = _extent(axes[half, axis, start : stop : 1 + (stop - start) // 64])

@@ -37,7 +37,7 @@ def _search_all(
     index: ndarray,
     ranks: ndarray,
 ) -> None:
-    """A task is one of the `parts` of one cloud's queries."""
+    """Measure every point for each query. A task is one of the `parts` of one cloud's queries."""
     _, count, width = points.shape
     k = index.shape[2]
     slab = min(count, _SLAB)
@@ -80,7 +80,7 @@ def _search_buckets(
     index: ndarray,
     ranks: ndarray,
 ) -> None:
-    """As `_search_all`, but a query measures only the buckets that could hold one of its neighbours."""
+    """Search as `_search_all` does, but measure only the buckets that could hold a query's neighbours."""
     k = index.shape[2]
     for task in range(first, stop):
         cloud, part = divmod(task, parts)

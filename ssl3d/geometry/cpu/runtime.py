@@ -55,5 +55,5 @@ def run(work: Callable[..., None], tasks: int, threads: int, *arguments: Any) ->
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork inherits no threads."""
+    """Return this process's own pool of threads, since a fork inherits none."""
     return ThreadPoolExecutor(os.cpu_count(), "ssl3d-geometry")

@@ -55,7 +55,7 @@ def _sample(first: int, stop: int, points: ndarray, chosen: ndarray, unreached: 
 
 @njit
 def _find_peak(peaks: ndarray, nearest: ndarray, members: ndarray) -> tuple[int, int]:
-    """The bucket and place of the farthest point; of several, the one with the lowest index."""
+    """Return the bucket and place of the farthest point. Of several, the one with the lowest index wins."""
     peak = peaks[0]
     for bucket in range(len(peaks)):
         peak = max(peak, peaks[bucket])

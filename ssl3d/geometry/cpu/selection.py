@@ -13,7 +13,7 @@ from ssl3d.geometry.cpu.vectors import rank
 
 @njit
 def make_scratch(count: int, ranks: ndarray) -> tuple[ndarray, ndarray]:
-    """Room for `merge` to work in, for `count` distances at a time and `ranks` (..., k)."""
+    """Return the arrays that `merge` works in, for `count` distances at a time and `ranks` (..., k)."""
     k = ranks.shape[-1]
     groups = 64 * (1 + max(2 * k, int((k * count) ** 0.5)) // 80)
     return np.zeros(groups, ranks.dtype), np.zeros((2, count + 1), np.uint32)
@@ -74,7 +74,7 @@ def merge(
 
 @njit(inline="always")
 def _bound(minima: ndarray, groups: int, k: int) -> int:
-    """A rank that `k` of the groups' `minima`, or a few more, do not exceed: a bisection."""
+    """Find by bisection a rank that `k` of the groups' `minima`, or a few more, do not exceed."""
     low = high = minima[0]
     for group in range(groups):
         low, high = min(low, minima[group]), max(high, minima[group])

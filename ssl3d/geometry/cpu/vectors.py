@@ -14,7 +14,7 @@ ROWS, LANES = (8, 32) if binding.get_host_cpu_features().get("avx512f") else (4,
 
 @intrinsic
 def rank(_: Any, distance: Any) -> Any:
-    """A distance's bits without the sign: integers that sort as the distances do, with NaN last."""
+    """Return a distance's bits without the sign, which sort as the distances do, with NaN last."""
     width = distance.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

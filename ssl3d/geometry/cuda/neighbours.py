@@ -58,7 +58,7 @@ def _select(ranks: Tensor, floor: int, index: Tensor, found: Tensor) -> None:
 
 @triton.jit
 def _tile(rows: tl.tensor, count: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tuple:
-    """This program's cloud, queries and points."""
+    """Return the indices of this program's cloud, queries (DOWN) and points (ACROSS)."""
     program, across, down = tl.program_id(0), tl.cdiv(count, ACROSS), tl.cdiv(rows, DOWN)
     row = program // across % down * DOWN + tl.arange(0, DOWN)
     column = program % across * ACROSS + tl.arange(0, ACROSS)
@@ -78,7 +78,7 @@ def measure_differences(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """Sums of squared differences, for clouds stored axis by axis."""
+    """Store the ranks of the sums of squared differences, for clouds that are laid out axis by axis."""
     cloud, row, column = _tile(rows, count, DOWN, ACROSS)
     query = queries + cloud * cloud_stride + row
     point = points + cloud * count * WIDTH + column
@@ -105,7 +105,7 @@ def measure_products(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """|q|² + |p|² - 2 q·p on tensor cores, for bfloat16 features, whose products are exact in float32.
+    """Store the ranks of |q|² + |p|² - 2 q·p, for bfloat16 features, whose products are exact in float32.
 
     Only the sums round, at about 2⁻²² of the squared norms, where the features were rounded at 2⁻⁹.
     """
@@ -141,7 +141,7 @@ def select(
     STRIPE: tl.constexpr,
     GONE: tl.constexpr,
 ) -> None:
-    """The k smallest of a row of ranks, by a tournament between GROUPS runs of SIZE points.
+    """Select the k smallest of a row of ranks, by a tournament between GROUPS runs of SIZE points.
 
     Registers hold each group's minimum, and a step reads only the winner's group again: √N work, not N.
     """

@@ -42,6 +42,7 @@ def _rank_from(point: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl
 def sample_resident(
     points: tl.tensor, chosen: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    """Sample one cloud that fits in this program's registers."""
     program = tl.program_id(0).to(tl.int64)
     cloud = points + program * count * 3
     i = tl.arange(0, BLOCK)
@@ -66,7 +67,7 @@ def sample_streamed(
     k: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """As `sample_resident`, with each point's rank kept in `ranks` (B, N)."""
+    """Sample one cloud that is too large for the registers, keeping each point's rank in `ranks` (B, N)."""
     program = tl.program_id(0).to(tl.int64)
     cloud = points + program * count * 3
     last = tl.zeros((), tl.int32)
