@@ -7,7 +7,8 @@ from ssl3d.pretexts import PRETEXTS, resolve_pretext
 
 POINTS = 64
 TRAINED = [name for name in PRETEXTS if name != "none"]
-PAIRS = [(encoder, pretext) for encoder in ENCODERS for pretext in TRAINED]
+LEARNING = [name for name in ENCODERS if ENCODERS.resolve(name).trainable]
+PAIRS = [(encoder, pretext) for encoder in LEARNING for pretext in TRAINED]
 RUN = [
     "encoder.preset=tiny",
     "pretext.preset=tiny",

@@ -7,6 +7,7 @@ from ssl3d.encoders.dgcnn import DgcnnSettings
 from ssl3d.encoders.pointmlp import PointMlpSettings
 from ssl3d.encoders.pointnet import PointNetSettings
 from ssl3d.encoders.pointnet2 import PointNet2Settings
+from ssl3d.encoders.surfels import SurfelSettings
 from ssl3d.encoders.transformer import TransformerSettings
 
 ENCODERS: Registry[EncoderSettings] = Registry("encoder")
@@ -19,5 +20,6 @@ ENCODERS.add("transformer-base", TransformerSettings, width=768, heads=12)
 ENCODERS.add("transformer-large", TransformerSettings, width=1024, heads=16, depth=24)
 ENCODERS.add("pointmlp", PointMlpSettings)
 ENCODERS.add("pointmlp-elite", PointMlpSettings, elite=True, width=32)
+ENCODERS.add("surfels", SurfelSettings)
 
 __all__ = ["ENCODERS", "Encoder", "EncoderSettings", "Encoding", "Level", "PointDecoder"]

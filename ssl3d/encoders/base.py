@@ -1,7 +1,7 @@
 """What every encoder is to the pretexts and tasks, none of which knows a concrete one."""
 
 from abc import abstractmethod
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import PositiveInt
@@ -42,6 +42,9 @@ class EncoderSettings(Component):
     patch_size: PositiveInt = 32
     checkpointing: Annotated[bool, Unhashed] = False
     """Recompute activations in the backward pass, which trades time for memory."""
+
+    trainable: ClassVar[bool] = True
+    """False for an encoder that has nothing to learn, and so needs no pretext."""
 
     @abstractmethod
     def build(self) -> "Encoder": ...

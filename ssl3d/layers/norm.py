@@ -60,6 +60,11 @@ class BatchNorm(nn.BatchNorm1d):
         return mean, variance
 
 
+def batch_norms(module: nn.Module) -> list[Any]:
+    """Return the layers of `module` that keep running statistics, be they ours or torch's."""
+    return [layer for layer in module.modules() if getattr(layer, "running_mean", None) is not None]
+
+
 def mapped_moments(x: Tensor, weight: Tensor, bias: Tensor | None) -> Moments:
     """Return the moments (O) of `linear(x, weight, bias)`, from the covariance of `x` (..., I)."""
     mean, covariance = _Covariance.apply(x)

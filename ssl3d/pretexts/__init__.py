@@ -10,10 +10,11 @@ from ssl3d.pretexts.colorize import ColorizeSettings
 from ssl3d.pretexts.control import ControlSettings
 from ssl3d.pretexts.jepa import JepaSettings
 from ssl3d.pretexts.mae import MaeSettings
-from ssl3d.pretexts.objective import Group, Objective, Scalars, Teacher
+from ssl3d.pretexts.objective import Group, Objective, Scalars
 from ssl3d.pretexts.simclr import SimClrSettings
 from ssl3d.pretexts.simsiam import SimSiamSettings
 from ssl3d.pretexts.swav import SwavSettings
+from ssl3d.pretexts.teacher import Teacher
 from ssl3d.pretexts.weighted_sum import SumSettings
 
 PRETEXTS: Registry[PretextSettings] = Registry("pretext")
@@ -28,7 +29,7 @@ PRETEXTS.add("none", ControlSettings)
 
 
 def resolve_pretext(choice: str | Mapping[str, Any]) -> PretextSettings:
-    """The settings of a registered pretext, or of a weighted sum such as `mae+simclr:0.5`."""
+    """Return the settings of a registered pretext, or of a weighted sum such as `mae+simclr:0.5`."""
     values = choice if isinstance(choice, Mapping) else {"name": choice}
     if "+" in str(values.get("name")):
         return SumSettings.resolve(values, PRETEXTS)

@@ -12,7 +12,7 @@ _PER_POINT = ("points", "colors", "parts")
 
 
 def sample(batch: Batch, count: int) -> Batch:
-    """A raw batch with `count` of each cloud's points, in random order and in fp32."""
+    """Return a raw batch with `count` of each cloud's points, in random order and in fp32."""
     index = random_indices(batch["points"], count)
     sampled = {name: take(values, index) if name in _PER_POINT else values for name, values in batch.items()}
     return sampled | {"points": sampled["points"].float()}
@@ -31,7 +31,7 @@ def shift(points: Tensor, reach: float = 0.2) -> Tensor:
 
 
 def rotate(points: Tensor) -> Tensor:
-    """About the up axis, Y."""
+    """Turn each cloud by a random angle about the up axis, Y."""
     angle = _uniform(points, 0, 2 * math.pi, 1)
     cos, sin = angle.cos(), angle.sin()
     x, y, z = points.split(1, -1)

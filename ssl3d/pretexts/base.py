@@ -20,11 +20,11 @@ Illustration = dict[str, tuple[Tensor, ...]]
 class PretextSettings(Component):
     @abstractmethod
     def build(self, encoder: Encoder, points: int) -> "Pretext":
-        """The pretext over `encoder`, for clouds of that many `points`."""
+        """Return the pretext over `encoder`, for clouds of that many `points`."""
 
     @property
     def recipe(self) -> Mapping[str, Any]:
-        """Defaults for `train.*`."""
+        """The defaults for `train.*`."""
         return {"epochs": 300}
 
     @property
@@ -46,12 +46,17 @@ class PretextSettings(Component):
         """Whether the loss compares all clouds of a step."""
         return False
 
+    @property
+    def has_teacher(self) -> bool:
+        """Whether a moving average of the encoder gives the targets."""
+        return False
+
     def check(self, encoder: EncoderSettings, points: int) -> None:
         """Refuse what cannot work, before anything is built."""
         _require_points(points, encoder.fewest_points, encoder.name)
 
     def check_patches(self, encoder: EncoderSettings, points: int, mask_ratio: float) -> None:
-        """For a pretext that hides some of the encoder's patches."""
+        """Refuse clouds too small to cut into patches, and a ratio that hides none of them."""
         _require_points(points, max(encoder.patches, encoder.patch_size), f"{self.name} over {encoder.name}")
         if int(mask_ratio * encoder.patches) == 0:
             raise BadInput(
@@ -74,23 +79,23 @@ class Pretext(Objective):
         self.fields, self.whole_batch = settings.fields, settings.whole_batch
 
     def illustrate(self, batch: Batch) -> Illustration:
-        """What the pretext does to a batch."""
+        """Return a picture of what the pretext does to a batch."""
         return {"input": (batch["points"],)}
 
     def kept_modules(self) -> dict[str, nn.Module]:
-        """What the run's model holds."""
+        """Return the modules that the run's model holds."""
         return {"encoder": self.encoder}
 
     def head_card(self) -> dict[str, Any]:
-        """Describes the kept modules other than the encoder."""
+        """Describe the kept modules other than the encoder."""
         return {}
 
 
 def scalars_of(loss: Tensor, encoding: Encoding, **more: Tensor) -> Scalars:
-    """A step's scalars: the loss with the encoder's penalty, and the spread of its features."""
+    """Return a step's scalars: the loss with the encoder's penalty, and the spread of its features."""
     return {"loss": loss + encoding.penalty, "feature_spread": spread(encoding.pooled), **more}
 
 
 def spread(features: Tensor) -> Tensor:
-    """How much the directions of `features` (B, D) differ: 1 if evenly spread, 0 if collapsed."""
+    """Return how much the directions of `features` (B, D) differ: 1 if evenly spread, 0 if collapsed."""
     return F.normalize(features.detach().float(), dim=-1).var(0).sum().sqrt()

@@ -8,8 +8,9 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder
-from ssl3d.pretexts.objective import Teacher
-from ssl3d.pretexts.siamese import Siamese, SiameseSettings, crossed_cosine_loss, head
+from ssl3d.pretexts.losses import crossed_cosine_loss
+from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
+from ssl3d.pretexts.teacher import Teacher
 from ssl3d.pretexts.views import View
 
 
@@ -17,12 +18,16 @@ class ByolSettings(SiameseSettings):
     hidden_width: PositiveInt = 4096
     width: PositiveInt = 256
     momentum: float = Field(0.996, ge=0, le=1)
-    """Of the target at the start. It rises to 1 along a cosine."""
+    """The share of itself that the target keeps in the first step. It rises to 1 along a cosine."""
 
     presets: ClassVar = {
         "tiny": {"hidden_width": 32, "width": 16},
         "small": {"hidden_width": 512, "width": 128},
     }
+
+    @property
+    def has_teacher(self) -> bool:
+        return True
 
     def build(self, encoder: Encoder, points: int) -> "Byol":
         return Byol(self, encoder, points)

@@ -13,6 +13,7 @@ from ssl3d.encoders import Encoder, Encoding, PointDecoder
 from ssl3d.layers import Linear, LinearNormAct, mlp
 from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.base import Illustration, Pretext, PretextSettings, scalars_of
+from ssl3d.pretexts.losses import discriminator_loss, generator_loss
 from ssl3d.pretexts.objective import Group, Scalars
 
 
@@ -31,7 +32,7 @@ class ColorizeSettings(PretextSettings):
 
     @property
     def recipe(self) -> Mapping[str, Any]:
-        """Plain Adam, halved every 10 of 200 epochs."""
+        """The recipe is plain Adam, halved every 10 of 200 epochs."""
         schedule = {"schedule": "step", "halve_every": 0.05, "warmup": 0, "final_lr": 0}
         return {"epochs": 200, "batch_size": 16, "weight_decay": 0, **schedule}
 
@@ -57,7 +58,10 @@ class Discriminator(nn.Module):
         self.judge = nn.Sequential(*mlp(16 * width, 8 * width, 4 * width), Linear(4 * width, 1))
 
     def forward(self, points: Tensor, real: Tensor, fake: Tensor) -> tuple[Tensor, ...]:
-        """Logits of the real and of the fake colours. In separate batches, BN would hide a colour shift."""
+        """Return logits (B, 1) for the real and for the fake colours (B, N, 3).
+
+        They share a batch, because in separate ones BatchNorm would hide a shift in colour.
+        """
         clouds = torch.cat([torch.cat([points, colors], -1) for colors in (real, fake)])
         return self.judge(self.pool.max(self.local(clouds))).float().chunk(2)
 
@@ -89,11 +93,11 @@ class Colorize(Pretext):
             return scalars_of(self.settings.l1_weight * l1, encoding, l1=l1)
 
         real_logits, fake_logits = self.discriminator(points, real, fake.detach())
-        judging = F.softplus(-real_logits).mean() + F.softplus(fake_logits).mean()
+        judging = discriminator_loss(real_logits, fake_logits)
 
         frozen = {name: parameter.detach() for name, parameter in self.discriminator.named_parameters()}
         _, fake_logits = torch.func.functional_call(self.discriminator, frozen, (points, real, fake))
-        fooling = F.softplus(-fake_logits).mean()
+        fooling = generator_loss(fake_logits)
 
         loss = fooling + self.settings.l1_weight * l1 + judging
         return scalars_of(loss, encoding, l1=l1, generator_loss=fooling, discriminator_loss=judging)
@@ -116,5 +120,5 @@ class Colorize(Pretext):
 
 
 def signed_colors(colors: Tensor) -> Tensor:
-    """Stored bytes as values in [-1, 1], the range of tanh."""
+    """Return stored bytes as values in [-1, 1], the range of tanh."""
     return colors / 127.5 - 1

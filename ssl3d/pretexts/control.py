@@ -1,4 +1,4 @@
-"""The untrained control, against which every gain is measured."""
+"""The untrained control, which is where the tasks that train start from scratch."""
 
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder

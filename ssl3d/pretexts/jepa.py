@@ -8,15 +8,20 @@ from torch import Tensor
 from ssl3d.encoders import Encoder
 from ssl3d.geometry import Patches
 from ssl3d.pretexts.base import scalars_of, spread
-from ssl3d.pretexts.masked import Masked, MaskedSettings, Split
-from ssl3d.pretexts.objective import Scalars, Teacher
+from ssl3d.pretexts.masked import Masked, MaskedPatches, MaskedSettings
+from ssl3d.pretexts.objective import Scalars
+from ssl3d.pretexts.teacher import Teacher
 
 
 class JepaSettings(MaskedSettings):
     target_layers: PositiveInt = 6
     momentum: float = Field(0.9945, ge=0, le=1)
-    """Of the teacher at the start. It rises linearly to `final_momentum`."""
+    """The share of itself that the teacher keeps in the first step. It rises linearly to `final_momentum`."""
     final_momentum: float = Field(0.9995, ge=0, le=1)
+
+    @property
+    def has_teacher(self) -> bool:
+        return True
 
     def build(self, encoder: Encoder, points: int) -> "Jepa":
         return Jepa(self, encoder, points)
@@ -26,7 +31,7 @@ class JepaSettings(MaskedSettings):
 
 
 class Jepa(Masked):
-    """Predicts the tokens that a moving average of the encoder, seeing all patches, gives the hidden ones."""
+    """It predicts the hidden patches' tokens, as a moving average of the encoder that sees all gives them."""
 
     settings: JepaSettings
 
@@ -34,15 +39,15 @@ class Jepa(Masked):
         super().__init__(settings, encoder, points, out_width=encoder.token_width)
         self.teacher = Teacher(encoder, settings.momentum_at)
 
-    def forward(self, split: Split) -> Scalars:
+    def forward(self, split: MaskedPatches) -> Scalars:
         guess, encoding = self.predict(split.visible, split.hidden.centres)
         target = self.target(split)
         loss = F.smooth_l1_loss(guess, target, beta=2)
         return scalars_of(loss, encoding, target_spread=spread(target.flatten(0, 1)))
 
     @torch.no_grad()
-    def target(self, split: Split) -> Tensor:
-        """The mean of the teacher's last layers, normalised before and after."""
+    def target(self, split: MaskedPatches) -> Tensor:
+        """Return the hidden patches' targets (B, hidden, C): the normalised mean of the last layers."""
         visible, hidden = split
         whole = Patches(
             torch.cat([hidden.centres, visible.centres], 1), torch.cat([hidden.points, visible.points], 1)

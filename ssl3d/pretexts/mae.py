@@ -5,7 +5,7 @@ import torch
 from ssl3d.encoders import Encoder
 from ssl3d.geometry import chamfer
 from ssl3d.pretexts.base import Illustration, scalars_of
-from ssl3d.pretexts.masked import Masked, MaskedSettings, Split
+from ssl3d.pretexts.masked import Masked, MaskedPatches, MaskedSettings
 from ssl3d.pretexts.objective import Scalars
 
 
@@ -15,13 +15,13 @@ class MaeSettings(MaskedSettings):
 
 
 class Mae(Masked):
-    """Reconstructs the points of each hidden patch."""
+    """It reconstructs the points of each hidden patch."""
 
-    def forward(self, split: Split) -> Scalars:
+    def forward(self, split: MaskedPatches) -> Scalars:
         guess, encoding = self.predict(split.visible, split.hidden.centres)
         return scalars_of(chamfer(guess.view_as(split.hidden.points), split.hidden.points).mean(), encoding)
 
-    def illustrate_hidden(self, split: Split) -> Illustration:
+    def illustrate_hidden(self, split: MaskedPatches) -> Illustration:
         guess, _ = self.predict(split.visible, split.hidden.centres)
         rebuilt = split.hidden._replace(points=guess.view_as(split.hidden.points))
         return {"reconstruction": (torch.cat([split.visible.cloud(), rebuilt.cloud()], 1),)}

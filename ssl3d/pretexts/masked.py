@@ -19,7 +19,7 @@ class MaskedSettings(PretextSettings):
     masking: Literal["random", "block"] = "random"
     mask_ratio: float = Field(0.6, gt=0, lt=1)
     width: PositiveInt = 384
-    """Of the decoder, as are `depth` and `heads`."""
+    """The decoder's width. `depth` and `heads` are the decoder's too."""
     depth: PositiveInt = 4
     heads: PositiveInt = 6
 
@@ -43,7 +43,7 @@ class MaskedSettings(PretextSettings):
         self.check_patches(encoder, points, self.mask_ratio)
 
 
-class Split(NamedTuple):
+class MaskedPatches(NamedTuple):
     visible: Patches
     hidden: Patches
 
@@ -62,15 +62,15 @@ class Masked(Pretext):
         initialise(self.decoder.blocks, nn.init.xavier_uniform_)
         self.head = Linear(width, out_width)
 
-    def prepare(self, batch: Batch) -> Split:
+    def prepare(self, batch: Batch) -> MaskedPatches:
         points = shift(scale(sample(batch, self.points)["points"]))
         patches = make_patches(points, self.encoder.settings.patches, self.encoder.settings.patch_size)
-        return Split(
+        return MaskedPatches(
             *split_patches(patches, self.settings.mask_ratio, block=self.settings.masking == "block")
         )
 
     def predict(self, visible: Patches, hidden_centres: Tensor) -> tuple[Tensor, Encoding]:
-        """A guess (B, hidden, out_width) for each hidden patch, and the encoding that it rests on."""
+        """Return a guess (B, hidden, out_width) for each hidden patch, and the encoding that it rests on."""
         encoding = self.encoder.encode_patches(visible)
         seen = self.bridge(self.encoder.tokens(encoding, visible.centres))
         tokens = torch.cat([seen, self.mask_token.expand(*hidden_centres.shape[:2], -1)], 1)
@@ -82,5 +82,5 @@ class Masked(Pretext):
         whole = torch.cat([visible.cloud(), hidden.cloud()], 1)
         return {"input": (whole,), "visible": (visible.cloud(),)} | self.illustrate_hidden(split)
 
-    def illustrate_hidden(self, split: Split) -> Illustration:
+    def illustrate_hidden(self, split: MaskedPatches) -> Illustration:
         return {"hidden": (split.hidden.cloud(),)}

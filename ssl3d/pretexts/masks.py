@@ -9,20 +9,20 @@ REGIONS = 32
 
 
 def cells(points: Tensor, count: int) -> Tensor:
-    """Divide clouds (B, N, 3) among `count` farthest points: each point's cell (B, N)."""
+    """Divide clouds (B, N, 3) among `count` farthest points, and return each point's cell (B, N)."""
     centres = take(points, farthest_points(points, min(count, points.shape[1])))
     return nearest_neighbours(points, centres, 1).squeeze(-1)
 
 
 def without_regions(points: Tensor, ratio: float) -> Tensor:
-    """The mask that Oyarzun describes: cells go in random order, until `ratio` of the points is gone."""
+    """Apply the mask that Oyarzun describes: random cells go, until `ratio` of the points is gone."""
     count = points.shape[1]
     turn = torch.rand(len(points), REGIONS, device=points.device).gather(1, cells(points, REGIONS))
     return take(points, _lowest(turn, max(1, count - round(ratio * count))))
 
 
 def with_dropout(points: Tensor, ratio: float) -> Tensor:
-    """The mask that his code applies: random points, in whole 32nds, are replaced by copies of the rest."""
+    """Apply the mask in Oyarzun's code: copies of the other points replace random ones, in whole 32nds."""
     clouds, count, _ = points.shape
     kept = take(points, random_indices(points, count - int(ratio * REGIONS) * count // REGIONS))
     copies = torch.randint(kept.shape[1], (clouds, count - kept.shape[1]), device=points.device)
@@ -30,12 +30,12 @@ def with_dropout(points: Tensor, ratio: float) -> Tensor:
 
 
 def around_a_point(points: Tensor, fraction: float) -> Tensor:
-    """Indices of the `fraction` of each cloud that is nearest to one of its points."""
+    """Return indices (B, n) of the `fraction` of each cloud that is nearest to one of its points."""
     return _lowest(_distance_from_a_point(points), max(1, round(fraction * points.shape[1])))
 
 
 def split_patches(patches: Patches, ratio: float, *, block: bool = False) -> tuple[Patches, Patches]:
-    """The visible and the hidden patches. The hidden are random ones, or a `block` of neighbours."""
+    """Return the visible and the hidden patches. The hidden are random, or a `block` of neighbours."""
     count = patches.centres.shape[1]
     order = (
         _distance_from_a_point(patches.centres).argsort(1)
@@ -52,5 +52,5 @@ def _distance_from_a_point(points: Tensor) -> Tensor:
 
 
 def _lowest(keys: Tensor, count: int) -> Tensor:
-    """Indices of the `count` lowest keys. They ascend, so the points keep their random order."""
+    """Return indices of the `count` lowest keys. They ascend, so the points keep their random order."""
     return keys.argsort(dim=1, stable=True)[:, :count].sort(1).values

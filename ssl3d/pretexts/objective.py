@@ -1,8 +1,6 @@
 """What the training loop trains. An objective knows no device, rank or path."""
 
-import copy
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,7 +8,7 @@ from torch import Tensor, nn
 from ssl3d.data import Batch
 
 Scalars = dict[str, Tensor]
-"""`loss`, and whatever else is worth a curve."""
+"""A step's `loss`, and whatever else is worth a curve, as tensors without axes."""
 
 
 class Group(NamedTuple):
@@ -38,22 +36,16 @@ class Objective(nn.Module):
         """Sample, augment and group a raw batch, in fp32 and without gradients."""
 
     @abstractmethod
-    def forward(self, views: Any) -> Scalars: ...
+    def forward(self, views: Any) -> Scalars:
+        """Return the loss and the other scalars for what `prepare` made."""
 
     def groups(self) -> list[Group]:
-        """The parts that stand apart from the main parameter group."""
+        """Return the parts that stand apart from the main parameter group."""
         return []
 
+    def after_step(self, progress: float) -> None:
+        """Follow an optimiser step, after which the fraction `progress` of the training is done.
 
-class Teacher(nn.Module):
-    """A frozen copy of `student`, which the loop moves towards it after each optimiser step.
-
-    `momentum` maps the fraction of training done to the share of itself that the copy keeps.
-    Only parameters are averaged: the copy has its own BatchNorm statistics.
-    """
-
-    def __init__(self, student: nn.Module, momentum: Callable[[float], float]) -> None:
-        super().__init__()
-        self.network: Any = copy.deepcopy(student).requires_grad_(False)
-        self.copy_of = dict(zip(student.parameters(), self.network.parameters(), strict=True))
-        self.momentum = momentum
+        It runs outside the graph. A schedule writes its value into a buffer here, in place, and `forward`
+        reads that buffer.
+        """

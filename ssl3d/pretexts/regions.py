@@ -51,7 +51,7 @@ class RegionAgreement(nn.Module):
         return regions
 
     def forward(self, encodings: list[Encoding], regions: list[Regions]) -> Tensor:
-        """Minus the mean cosine over the cells that both views show."""
+        """Return minus the mean cosine over the cells that both views show."""
         shared = (regions[0].members.any(-1) & regions[1].members.any(-1)).float()
         weights = (shared / shared.sum().clamp(min=1)).unsqueeze(-1)
         pooled = torch.stack([self._project(*pair) for pair in zip(encodings, regions, strict=True)]).float()

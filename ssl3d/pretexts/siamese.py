@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -32,7 +30,7 @@ class SiameseSettings(PretextSettings, ViewSettings):
 class Views(NamedTuple):
     views: list[View]
     regions: list[Regions]
-    """Of the first two views, if the region term is on."""
+    """The cells of the first two views. It is empty unless the region term is on."""
 
 
 class Siamese(Pretext):
@@ -49,7 +47,8 @@ class Siamese(Pretext):
         return [self.settings.view(points, self.encoder) for _ in range(2)]
 
     @abstractmethod
-    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor: ...
+    def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
+        """Return the loss for one projection (B, D) of each view."""
 
     def prepare(self, batch: Batch) -> Views:
         points = sample(batch, self.points)["points"]
@@ -74,12 +73,5 @@ class Siamese(Pretext):
 
 
 def head(in_width: int, hidden_width: int, out_width: int) -> nn.Module:
-    """The two-layer projector or predictor: linear, BN, ReLU, linear."""
+    """Return the two-layer projector or predictor: linear, BN, ReLU, linear."""
     return nn.Sequential(LinearNormAct(in_width, hidden_width), Linear(hidden_width, out_width))
-
-
-def crossed_cosine_loss(predictions: list[Tensor], targets: list[Tensor]) -> Tensor:
-    """Minus the cosine between each view's prediction and the other's target, which gets no gradient."""
-    return -F.cosine_similarity(
-        torch.stack(predictions).float(), torch.stack(targets[::-1]).detach().float(), -1
-    ).mean()

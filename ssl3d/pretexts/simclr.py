@@ -2,13 +2,12 @@
 
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ssl3d.encoders import Encoder
-from ssl3d.layers import full_precision
+from ssl3d.pretexts.losses import info_nce_loss
 from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
 from ssl3d.pretexts.views import View
 from ssl3d.pretexts.whole_batch import whole_batch
@@ -30,7 +29,7 @@ class SimClrSettings(SiameseSettings):
 
 
 class SimClr(Siamese):
-    """InfoNCE: each view must pick out its twin among all other views of the step."""
+    """Each view must pick out the other view of its cloud among all views of the step."""
 
     settings: SimClrSettings
 
@@ -39,9 +38,5 @@ class SimClr(Siamese):
         self.projector = head(encoder.pooled_width, settings.hidden_width, settings.width)
 
     def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
-        directions = torch.cat([whole_batch(F.normalize(projection.float())) for projection in projections])
-        with full_precision(directions):
-            similarity = directions @ directions.T / self.settings.temperature
-        itself = torch.arange(len(directions), device=directions.device)
-        twin = itself.roll(len(directions) // 2)
-        return F.cross_entropy(similarity.masked_fill(itself[:, None] == itself, -torch.inf), twin)
+        first, second = (whole_batch(F.normalize(projection.float())) for projection in projections)
+        return info_nce_loss(first, second, self.settings.temperature)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder
 from ssl3d.layers import LinearNormAct, mlp
-from ssl3d.pretexts.siamese import Siamese, SiameseSettings, crossed_cosine_loss, head
+from ssl3d.pretexts.losses import crossed_cosine_loss
+from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
 from ssl3d.pretexts.views import View
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder
 from ssl3d.layers import full_precision
+from ssl3d.pretexts.losses import swapped_assignment_loss
 from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
 from ssl3d.pretexts.views import View
 from ssl3d.pretexts.whole_batch import whole_batch
@@ -59,18 +60,4 @@ class Swav(Siamese):
             scores = [
                 whole_batch(F.normalize(projection.float()) @ prototypes.T) for projection in projections
             ]
-        codes = [sinkhorn(large.detach() / self.settings.epsilon) for large in scores[:2]]
-        losses = [
-            F.cross_entropy(score / self.settings.temperature, code)
-            for assigned, code in enumerate(codes)
-            for predicting, score in enumerate(scores)
-            if predicting != assigned
-        ]
-        return torch.stack(losses).mean()
-
-
-def sinkhorn(logits: Tensor, iterations: int = 3) -> Tensor:
-    """Soft assignments (B, K) that sum to 1 for each cloud, and use all prototypes about equally."""
-    for _ in range(iterations):
-        logits = logits.log_softmax(0).log_softmax(1)
-    return logits.exp()
+        return swapped_assignment_loss(scores, self.settings.temperature, self.settings.epsilon)

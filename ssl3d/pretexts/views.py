@@ -36,7 +36,7 @@ class ViewSettings(Settings):
     rotate: bool = True
 
     def view(self, points: Tensor, encoder: Encoder) -> View:
-        """Oyarzun's chain of augmentations, and then the mask."""
+        """Apply Oyarzun's chain of augmentations, and then the mask."""
         points = scale(points)
         points = jitter(shift(rotate(points) if self.rotate else points))
         if self.crop == 1:

@@ -56,6 +56,10 @@ class SumSettings(PretextSettings):
     def whole_batch(self) -> bool:
         return any(term.whole_batch for term in self.terms.values())
 
+    @property
+    def has_teacher(self) -> bool:
+        return any(term.has_teacher for term in self.terms.values())
+
     def check(self, encoder: EncoderSettings, points: int) -> None:
         for term in self.terms.values():
             term.check(encoder, points)
@@ -83,6 +87,10 @@ class WeightedSum(Pretext):
 
     def groups(self) -> list[Group]:
         return [group for term in self.terms.values() for group in term.groups()]
+
+    def after_step(self, progress: float) -> None:
+        for term in self.terms.values():
+            term.after_step(progress)
 
     def illustrate(self, batch: Batch) -> Illustration:
         pictures = {name: term.illustrate(batch) for name, term in self.terms.items()}

@@ -1,4 +1,4 @@
-"""For losses that compare all clouds of a step, wherever they were encoded."""
+"""Gathering for the losses that compare all clouds of a step, wherever those were encoded."""
 
 import torch
 import torch.distributed as dist
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def whole_batch(rows: Tensor) -> Tensor:
-    """This rank's `rows` (b, D) among those of all ranks: (B, D).
+    """Return the rows (B, D) of all ranks, given this rank's `rows` (b, D).
 
     Every rank must go on to compute the same loss from them. Each then knows the full gradient of its own
     rows, so backward needs no exchange: it only makes up for the engine's averaging over ranks.

@@ -57,6 +57,10 @@ class Folder:
         return self.path / "model"
 
     @property
+    def twin(self) -> Path:
+        return self.path / "twin"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

@@ -13,6 +13,7 @@ from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import NotApplicable, RunSettings, control_of, plan_run
 from ssl3d.training.settings import EngineSettings, TrainSettings
 from ssl3d.training.signals import Stopped
+from ssl3d.training.twin import ensure_twin
 
 __all__ = [
     "EngineSettings",
@@ -22,6 +23,7 @@ __all__ = [
     "TrainSettings",
     "World",
     "control_of",
+    "ensure_twin",
     "join_ranks",
     "perform",
     "plan_run",

@@ -74,9 +74,11 @@ class Engine:
         skipped = self.optimiser.skipped
         for buffers, before in zip(self.model.statistics, statistics, strict=True):
             torch.where(skipped, before, buffers, out=buffers)
+        progress = (step + 1) / self.settings.budget
         for teacher, segment, weights in self.model.averages:
-            share = 1 - teacher.momentum((step + 1) / self.settings.budget)
-            weights.lerp_(self.model.weights.data[segment.start : segment.stop], ~skipped * share)
+            student = self.model.weights.data[segment.start : segment.stop]
+            teacher.update(progress, ~skipped, [(student, weights)])
+        self.objective.after_step(progress)
         return scalars
 
     def _accumulate(self, step: int, batches: Sequence[Batch]) -> tuple[Scalars, Tensor]:

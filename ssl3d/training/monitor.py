@@ -1,4 +1,4 @@
-"""Is the representation any good while it trains? A quick probe, and a check for collapse."""
+"""Watching the representation while it trains: a quick probe, and a check for collapse."""
 
 from collections.abc import Callable, Mapping
 
@@ -15,12 +15,13 @@ from ssl3d.encoders import Encoder
 from ssl3d.encoders.features import pooled_features
 from ssl3d.training.settings import TrainSettings
 
-MOST_SHAPES = 2048
-FEWEST_SHAPES = 64
+# A probe scores this many shapes, or all of a smaller dataset. Below the last number it would be noise.
+_MOST_SHAPES, _USUAL_SHAPES, _FEWEST_SHAPES = 1024, 256, 64
+_FEWEST_PER_CLASS = 4
 
 
 def has_collapsed(metrics: Mapping[str, float]) -> bool:
-    """Whether features or projections differ between clouds by little more than bf16's rounding."""
+    """Tell whether features or projections differ between clouds by little more than bf16's rounding."""
     return any(name.endswith("_spread") and value < 0.005 for name, value in metrics.items())
 
 
@@ -32,15 +33,19 @@ class MonitorSettings(Settings):
 
     def check(self, workspace: Workspace, describe: Callable[[Workspace, str], DatasetInfo]) -> None:
         if self.dataset and not _can_be_probed(describe(workspace, self.dataset)):
-            raise BadInput(f"monitor.dataset={self.dataset} needs a stored train split with labels.")
+            raise BadInput(
+                f"monitor.dataset={self.dataset} needs a stored train split with labels: two classes, "
+                f"{_FEWEST_SHAPES} shapes, and {_FEWEST_PER_CLASS} for each class."
+            )
 
 
 def _can_be_probed(data: DatasetInfo) -> bool:
-    return "label" in data.fields and data.is_single and data.splits.get("train", 0) >= 4
+    enough = max(_FEWEST_SHAPES, _FEWEST_PER_CLASS * len(data.classes))
+    return len(data.classes) > 1 and data.is_single and data.splits.get("train", 0) >= enough
 
 
 class Monitor:
-    """Fits on some training shapes and scores on others, so that no curve shows test data."""
+    """It classifies each of some training shapes by all the others, so that no curve shows test data."""
 
     def __init__(self, encoder: Encoder, points: torch.Tensor, labels: torch.Tensor, every: int, steps: int):
         self.encoder, self.points, self.labels, self.every, self.steps = encoder, points, labels, every, steps
@@ -61,7 +66,8 @@ class Monitor:
             return None
         data = open_dataset(workspace, labelled[0])
         # Ten probes of this size cost a few percent of the run. Shards are shuffled, so a prefix is fair.
-        count = min(MOST_SHAPES, max(FEWEST_SHAPES, train.budget * train.batch_size // 100))
+        count = min(_MOST_SHAPES, max(_USUAL_SHAPES, train.budget * train.batch_size // 100))
+        count = max(count, _FEWEST_PER_CLASS * len(data.info.classes))
         shapes = data.read("train", {"points", "label"}, np.arange(min(count, data.info.splits["train"])))
         every = settings.every or max(50, train.budget // 10)
         return cls(encoder, encoder.fill(shapes["points"][:, :points]), shapes["label"], every, train.budget)
@@ -74,15 +80,16 @@ class Monitor:
         if not features.isfinite().all():
             return {}
         features = (features - features.mean(0)) / (features.std(0) + 1e-8)
-        held_out = len(features) // 4
-        queries, known = features[:held_out], features[held_out:]
-        votes = F.one_hot(self.labels[held_out:]).double()
-        nearest = torch.cdist(queries, known).topk(min(20, len(known) // 3), largest=False).indices
-        # Ridge regression onto the classes, in its dual form: one solve, and nothing to tune.
-        gram = known @ known.T + 0.1 * known.shape[1] * torch.eye(len(known))
-        scores = {"knn": votes[nearest].sum(1), "linear": queries @ known.T @ torch.linalg.solve(gram, votes)}
-        truth = self.labels[:held_out]
+        classes = F.one_hot(self.labels).double()
+        distances = torch.cdist(features, features).fill_diagonal_(torch.inf)
+        nearest = distances.topk(min(20, len(features) // classes.shape[1]), largest=False).indices
+        # Ridge regression has nothing to tune, and one inverse gives each shape's answer without that shape.
+        # The constant in the kernel is the intercept.
+        gram = features @ features.T + len(features) + 0.1 * features.shape[1] * torch.eye(len(features))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+        left_out = classes - inverse @ classes / inverse.diagonal()[:, None]
+        scores = {"knn": classes[nearest].sum(1), "linear": left_out}
         return {
-            f"probe/{name}_accuracy": float((x.argmax(1) == truth).float().mean())
+            f"probe/{name}_accuracy": float((x.argmax(1) == self.labels).float().mean())
             for name, x in scores.items()
         }

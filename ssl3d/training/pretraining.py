@@ -1,13 +1,13 @@
-"""One run: pretrain an encoder, and leave its model, curves and picture in the run's folder."""
+"""One run: pretrain an encoder, and leave its model, twin, curves and picture in the run's folder."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from statistics import median
 from typing import Any
 
 import torch
 
-from ssl3d.core.errors import BadInput
+from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
 from ssl3d.models import ModelCard, open_model, save_model
@@ -18,6 +18,7 @@ from ssl3d.training.loop import train
 from ssl3d.training.monitor import Monitor, has_collapsed
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import CONTROL, RunSettings, plan_run
+from ssl3d.training.twin import ensure_twin
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,10 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
             if world.is_main:
                 log.info("Pretraining %s (%s)", record.name, record.id)
             _learn(run, workspace, folder, world)
+        if run.pretext.name != CONTROL:
+            # It is made now, while the data is sure to be there. Failing that, an evaluation tries again.
+            with suppress(BadInput, Damaged):
+                ensure_twin(workspace, record, world, world.size)
         return world.on_main(lambda: _summarise(folder))
 
     result = perform(workspace, record, work, rerun=rerun)
@@ -45,8 +50,7 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
 
 
 def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World) -> None:
-    torch.manual_seed(run.seed)  # the encoder is built first, so a run starts from its control's weights
-    pretext = run.pretext.build(run.encoder.build(), run.cloud_points)
+    pretext = run.build()
     if run.pretext.name != CONTROL:
         source = open_source(workspace, run.dataset)
         monitor = Monitor.of(

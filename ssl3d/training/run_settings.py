@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field, PositiveInt
 
 from ssl3d.core.errors import BadInput
@@ -11,7 +12,7 @@ from ssl3d.core.settings import Settings, Unhashed, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.encoders import ENCODERS, EncoderSettings
-from ssl3d.pretexts import PretextSettings, resolve_pretext
+from ssl3d.pretexts import Pretext, PretextSettings, resolve_pretext
 from ssl3d.runs import Record
 from ssl3d.training.monitor import MonitorSettings
 from ssl3d.training.settings import EngineSettings, TrainSettings
@@ -40,8 +41,9 @@ class RunSettings(Settings):
         """Parse nested or dotted values over the pretext's recipe. It needs no dataset."""
         values = nest(values)
         cls.check_keys(values)
-        pretext = resolve_pretext(values.get("pretext", {}))
-        encoder = ENCODERS.resolve(values.get("encoder", {})).trained_through(pooled=pretext.trains_pooled)
+        encoder = ENCODERS.resolve(values.get("encoder", {}))
+        pretext = resolve_pretext(values.get("pretext", {} if encoder.trainable else CONTROL))
+        encoder = encoder.trained_through(pooled=pretext.trains_pooled)
         train = TrainSettings.from_recipe(pretext.recipe, values.get("train", {}))
         if pretext.name == CONTROL:
             values["dataset"] = CONTROL
@@ -51,14 +53,25 @@ class RunSettings(Settings):
     def cloud_points(self) -> int:
         return self.points or self.pretext.default_points
 
+    def build(self) -> Pretext:
+        """Return the pretext with its starting weights, which the run's control and its twin share."""
+        torch.manual_seed(self.seed)
+        return self.pretext.build(self.encoder.build(), self.cloud_points)
+
+    def identity(self) -> dict[str, Any]:
+        # In the first revision, a teacher kept the encoder's stochastic depth.
+        revised = self.pretext.has_teacher and getattr(self.encoder, "drop_path", 0) > 0
+        return super().identity() | ({"revision": 2} if revised else {})
+
 
 def plan_run(
     workspace: Workspace,
     values: Mapping[str, Any],
     describe: Callable[[Workspace, str], DatasetInfo] = describe,
 ) -> Record:
-    """Raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
+    """Check a run's settings, and return its record.
 
+    It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     A grid passes a `describe` that remembers its answers.
     """
     run = RunSettings.read(values)
@@ -67,6 +80,8 @@ def plan_run(
         # Untrained weights owe nothing to data or budget, so all grids share one control.
         untrained = TrainSettings(steps=1)
         return _record(run.replace(points=run.cloud_points, train=untrained), CONTROL, None)
+    if not run.encoder.trainable:
+        raise NotApplicable(f"The encoder {run.encoder.name} has nothing to learn. Use pretext={CONTROL}.")
     try:
         data = describe(workspace, run.dataset)
     except NotPacked as missing:
@@ -85,7 +100,7 @@ def plan_run(
 
 
 def control_of(workspace: Workspace, run: Record) -> Record:
-    """The untrained encoder to compare a run with: the same network, pooling, points and seed."""
+    """Return a run's from-scratch control, which has the same network, pooling, points and seed."""
     alike = {key: run.settings[key] for key in ("encoder", "points", "seed", "engine")}
     return plan_run(workspace, {**alike, "pretext": CONTROL})
 

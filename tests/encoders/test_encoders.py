@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tiny import LEARNING
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.settings import digest
@@ -10,7 +11,7 @@ from ssl3d.encoders.features import pooled_features
 from ssl3d.geometry import make_patches
 
 # The larger Transformers are the same network once they are tiny.
-VARIANTS = [{"name": name} for name in ENCODERS if not name.startswith("transformer-")]
+VARIANTS = [{"name": name} for name in LEARNING if not name.startswith("transformer-")]
 VARIANTS += [{"name": "pointnet2", "multi_scale": True}, {"name": "transformer", "pooling": "mean"}]
 every_encoder = pytest.mark.parametrize("variant", VARIANTS, ids=lambda v: "-".join(map(str, v.values())))
 

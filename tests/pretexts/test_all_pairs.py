@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from tiny import PAIRS, TRAINED, boxes, pretext_over
+from tiny import LEARNING, PAIRS, TRAINED, boxes, pretext_over
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from ssl3d.encoders import ENCODERS
-from ssl3d.geometry import Patches
+from ssl3d.data import GENERATORS
+from ssl3d.geometry import Patches, make_patches
+from ssl3d.pretexts.masks import split_patches
 from ssl3d.training import EngineSettings, TrainSettings, World
 from ssl3d.training.engine import Engine
 
@@ -20,7 +21,7 @@ VARIANTS = [
     ("mae+simclr:0.5", {}),
 ]
 # Tiny, the larger Transformers are the same network as `transformer`.
-FAMILIES = [name for name in ENCODERS if not name.startswith("transformer-")]
+FAMILIES = [name for name in LEARNING if not name.startswith("transformer-")]
 CASES = [(*pair, {}) for pair in PAIRS] + [(name, *variant) for name in FAMILIES for variant in VARIANTS]
 every_case = pytest.mark.parametrize(
     ("encoder", "pretext", "values"), CASES, ids=["-".join([e, p, *v]) for e, p, v in CASES]
@@ -74,9 +75,9 @@ def test_the_step_has_fixed_shapes_and_never_asks_the_host(encoder, pretext, val
     assert all(value.shape == () and value.isfinite() for value in scalars.values())
 
 
-@pytest.mark.parametrize("encoder", list(ENCODERS))
+@pytest.mark.parametrize("encoder", FAMILIES)
 @pytest.mark.parametrize("pretext", ["mae", "jepa"])
-def test_no_masked_point_reaches_the_encoder(encoder, pretext):
+def test_no_hidden_patch_reaches_the_encoder(encoder, pretext):
     objective = pretext_over(encoder, pretext)
     split = objective.prepare(boxes())
     elsewhere = split._replace(
@@ -93,6 +94,15 @@ def test_no_masked_point_reaches_the_encoder(encoder, pretext):
     assert losses[0] != losses[1]
     assert torch.equal(seen[0].pooled, seen[1].pooled)
     assert all(torch.equal(a.features, b.features) for a, b in zip(*(x.levels for x in seen), strict=True))
+
+
+def test_about_half_of_the_hidden_points_also_lie_in_visible_patches():
+    """Patches overlap, as in Point-MAE. `docs/methods.md` gives this share."""
+    torch.manual_seed(0)
+    points = GENERATORS.resolve("composite").batch(32, torch.Generator().manual_seed(0))["points"][:, :1024]
+    visible, hidden = split_patches(make_patches(points.float(), 64, 32), 0.6)
+    distances = torch.cdist(hidden.cloud().double(), visible.cloud().double()).amin(2)
+    assert 0.4 < (distances < 1e-5).float().mean() < 0.6
 
 
 @pytest.mark.parametrize("pretext", [*TRAINED, "mae+byol"])

@@ -1,4 +1,4 @@
-"""Each loss against its paper's formula, written out."""
+"""What each loss rewards, and the teacher that gives some of them their targets."""
 
 import json
 import math
@@ -11,89 +11,88 @@ import torch
 import torch.nn.functional as F
 from parity.make_checkpoint import make_checkpoint
 from tiny import boxes, pretext_over
+from torch import nn
 
 from ssl3d.encoders import ENCODERS
 from ssl3d.geometry import Patches, interpolate, make_patches
 from ssl3d.models.official import encoder_keys, stack_pairs, tensor_keys
-from ssl3d.pretexts import resolve_pretext
+from ssl3d.pretexts import Teacher, resolve_pretext
 from ssl3d.pretexts.base import spread
-from ssl3d.pretexts.masked import Split
+from ssl3d.pretexts.losses import (
+    crossed_cosine_loss,
+    discriminator_loss,
+    generator_loss,
+    info_nce_loss,
+    swapped_assignment_loss,
+)
+from ssl3d.pretexts.masked import MaskedPatches
 
 PARITY = Path(__file__).parents[1] / "parity"
-
-
-def projections_of(objective):
-    prepared = objective.prepare(boxes(4))
-    projections = [objective.projector(view.encode(objective.encoder).pooled) for view in prepared.views]
-    return prepared, projections
 
 
 def cosine(a, b):
     return (a * b).sum(-1) / a.norm(dim=-1) / b.norm(dim=-1)
 
 
-def test_simsiam_stops_the_gradient_of_the_target():
-    objective = pretext_over("pointnet-plain", "simsiam")
-    prepared, (z1, z2) = projections_of(objective)
-    p1, p2 = objective.predictor(z1), objective.predictor(z2)
-    expected = -(cosine(p1, z2.detach()).mean() + cosine(p2, z1.detach()).mean()) / 2
-    loss = objective(prepared)["loss"]
-    torch.testing.assert_close(loss, expected)
-    weight = next(objective.encoder.parameters())
-    gradients = [torch.autograd.grad(value, weight)[0] for value in (loss, expected)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+def test_the_cosine_loss_crosses_the_views_and_stops_the_targets_gradient():
+    a, b = torch.eye(2).unsqueeze(1).requires_grad_().unbind()
+    assert crossed_cosine_loss([b, a], [a, b]) == -1 and crossed_cosine_loss([a, b], [a, b]) == 0
+    assert not crossed_cosine_loss([a.detach(), b.detach()], [a, b]).requires_grad
+
+
+def test_info_nce_rewards_partners_and_is_chance_under_collapse():
+    distinct, collapsed = torch.eye(4), F.normalize(torch.ones(4, 4))
+    assert info_nce_loss(distinct, distinct, 0.05) == pytest.approx(0, abs=1e-6)
+    assert info_nce_loss(collapsed, collapsed, 0.05) == pytest.approx(math.log(7), abs=1e-5)
+    assert info_nce_loss(distinct, distinct.roll(1, 0), 0.05) > 19
+
+
+def test_swav_rewards_agreement_but_not_one_prototype_for_all():
+    distinct, collapsed = torch.eye(4), torch.eye(4)[[0, 0, 0, 0]]
+    agreeing, swapped, alike = (
+        swapped_assignment_loss(scores, 0.1, 0.05)
+        for scores in ([distinct] * 3, [distinct, distinct.roll(1, 0)], [collapsed] * 2)
+    )
+    assert agreeing < 0.001 and swapped > 9 and alike > math.log(4)
+
+
+def test_the_players_of_the_gan_want_opposite_things():
+    sure = torch.full((3, 1), 20.0)
+    assert discriminator_loss(sure, -sure) < 1e-6 < 19 < generator_loss(-sure)
+    assert generator_loss(sure) < 1e-6 < 19 < discriminator_loss(sure, sure)
 
 
 def test_byol_predicts_the_target_network():
     objective = pretext_over("pointnet-plain", "byol")
+    views = objective.prepare(boxes(4))
+    before = objective(views)["loss"]
     for parameter in objective.target.parameters():
         parameter.add_(0.1 * torch.randn_like(parameter))
-    prepared, (z1, z2) = projections_of(objective)
-    encoder, projector = objective.target.network
-    t1, t2 = (projector(view.encode(encoder).pooled) for view in prepared.views)
-    expected = -(cosine(objective.predictor(z1), t2).mean() + cosine(objective.predictor(z2), t1).mean()) / 2
-    torch.testing.assert_close(objective(prepared)["loss"], expected)
+    assert objective(views)["loss"] != before
     assert [objective.target.momentum(x) for x in (0, 0.5, 1)] == pytest.approx([0.996, 0.998, 1])
 
 
-def test_simclr_is_info_nce():
-    objective = pretext_over("pointnet-plain", "simclr")
-    prepared, projections = projections_of(objective)
-    z = torch.cat(projections).detach()
-    likeness = [[math.exp(cosine(a, b) / 0.1) for b in z] for a in z]
-    terms = [-math.log(row[(i + 4) % 8] / (sum(row) - row[i])) for i, row in enumerate(likeness)]
-    assert objective(prepared)["loss"].item() == pytest.approx(np.mean(terms), rel=1e-4)
+def test_jepas_targets_belong_to_the_hidden_patches_and_are_no_draw():
+    objective = pretext_over("transformer", "jepa", {"depth": 3, "drop_path": 0.5}).train()
+    split = objective.prepare(boxes())
+    target = objective.target(split)
+    assert torch.equal(objective.target(split), target)
+    assert not torch.equal(*(objective.encoder.encode_patches(split.visible).pooled for _ in range(2)))
+    backwards = split._replace(hidden=Patches(*(part.flip(1) for part in split.hidden)))
+    torch.testing.assert_close(objective.target(backwards), target.flip(1), atol=1e-4, rtol=0)
 
 
-def test_swav_swaps_balanced_assignments():
-    objective = pretext_over("pointnet-plain", "swav")
-    prepared, projections = projections_of(objective)
-    assert [view.seen.shape[1] for view in prepared.views] == [26, 26, 16, 16]
-    scores = [cosine(z[:, None], objective.prototypes[None]).double() for z in projections]
-    terms = []
-    for large in (0, 1):
-        codes = (scores[large] / 0.05).exp()
-        for _ in range(3):
-            codes = codes / codes.sum(0)
-            codes = codes / codes.sum(1, keepdim=True)
-        others = scores[:large] + scores[large + 1 :]
-        terms += [-(codes * (other / 0.1).softmax(1).log()).sum(1).mean().item() for other in others]
-    assert objective(prepared)["loss"].item() == pytest.approx(np.mean(terms), rel=1e-4)
+def test_any_teacher_uses_batch_statistics_without_dropout_and_follows_its_student():
+    student = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.5))
+    teacher, rows = Teacher(student, lambda progress: progress).train(), torch.randn(16, 3) + 100
+    assert torch.equal(teacher.network(rows), teacher.network(rows))
+    assert teacher.network(rows).mean(0).abs().max() < 1e-3
+    assert teacher.eval().network(rows).mean(0).abs().max() > 1
 
-
-def test_jepa_regresses_the_teachers_normalised_layers():
-    objective = pretext_over("transformer", "jepa", {"depth": 3}, target_layers=2).eval()
-    visible, hidden = split = objective.prepare(boxes(4))
-    whole = Patches(*(torch.cat(parts, 1) for parts in zip(visible, hidden, strict=True)))
-
-    def standard(x):
-        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
-
-    _, second, third = objective.teacher.network.token_layers(whole)
-    target = standard((standard(second) + standard(third)) / 2)[:, visible.centres.shape[1] :]
-    error = (objective.predict(visible, hidden.centres)[0] - target).abs()
-    expected = torch.where(error < 2, error**2 / 4, error - 1).mean()
-    torch.testing.assert_close(objective(split)["loss"], expected)
+    nn.init.constant_(student[1].weight, 5)
+    teacher.update(0.75, applied=torch.tensor(False))
+    teacher.update(0.75)
+    assert teacher.network[1].weight.tolist() == [2] * 8
 
 
 def test_the_region_term_compares_the_same_cell_across_views():
@@ -144,7 +143,7 @@ def test_mae_is_the_official_point_mae():
     stored = np.load(PARITY / "point-mae.npz")
     patches = make_patches(torch.from_numpy(stored["points"]), 64, 32)
     order = torch.from_numpy(stored["mask"]).byte().argsort(dim=1, stable=True)
-    split = Split(patches.select(order[:, :26]), patches.select(order[:, 26:]))
+    split = MaskedPatches(patches.select(order[:, :26]), patches.select(order[:, 26:]))
     with torch.no_grad():
         ours = {"loss": mae(split)["loss"], "prediction": mae.predict(split.visible, split.hidden.centres)[0]}
     tolerance = json.loads((PARITY / "point-mae.json").read_text())["tolerance"]

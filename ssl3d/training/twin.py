@@ -1,0 +1,74 @@
+"""A run's twin: its starting weights, with the BatchNorm statistics that its pretext and data give them.
+
+Those statistics alone move a frozen score by many points. So the twin, and not the untrained network, is
+what a run would be had it learnt nothing.
+"""
+
+import math
+from contextlib import closing
+from itertools import islice
+
+import torch
+
+from ssl3d.core.errors import BadInput
+from ssl3d.core.settings import derive_seed
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import RankSlice, Source, describe, open_source
+from ssl3d.layers.norm import batch_norms
+from ssl3d.models import Model, ModelCard, open_model, save_model
+from ssl3d.pretexts import Pretext
+from ssl3d.runs import Folder, Record
+from ssl3d.training.ranks import World
+from ssl3d.training.run_settings import RunSettings
+
+# The weights in a running average below which the initial statistics, and then one batch, no longer matter.
+_FORGOTTEN, _FADED = 1e-6, 0.04
+
+
+def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) -> Model:
+    """Return the twin of a run that trained on that many `ranks`, and make it first if it is not stored.
+
+    Every rank calls this, since a pretext's loss may span them.
+    """
+    folder = Folder.of(workspace, record).twin
+    if not world.on_main(folder.exists):
+        run = RunSettings.read(record.settings)
+        if describe(workspace, run.dataset).fingerprint != record.identity["data"]["fingerprint"]:
+            raise BadInput(f"'{run.dataset}' no longer holds the data that the run was pretrained on.")
+        with torch.random.fork_rng(devices=[]):
+            pretext = run.build()
+            if next(pretext.encoder.buffers(), None) is not None:
+                _gather_statistics(pretext, open_source(workspace, run.dataset), run, ranks, world.device)
+
+        def save() -> None:
+            try:
+                save_model(folder, ModelCard(run.encoder, run.cloud_points), {"encoder": pretext.encoder})
+            except OSError:
+                if not folder.exists():  # Otherwise another evaluation of the run was quicker.
+                    raise
+
+        world.on_main(save)
+    return open_model(folder, workspace)
+
+
+@torch.no_grad()
+def _gather_statistics(
+    pretext: Pretext, source: Source, run: RunSettings, ranks: int, device: torch.device
+) -> None:
+    """Repeat the run's last forward passes on rank 0, with the same batches and the same random views."""
+    norms = batch_norms(pretext.to(device).train().encoder)
+    momenta = [norm.momentum for norm in norms]
+    kept = 1 - min((momentum for momentum in momenta if momentum and momentum < 1), default=0.1)
+    own, steps = range(max(1, run.train.micro_batches // ranks)), run.train.budget
+    # A short run still shows the initial statistics, so all of it is repeated.
+    is_long = kept ** (steps * len(own)) < _FORGOTTEN
+    first = steps - math.ceil(math.log(_FADED, kept) / len(own)) if is_long else 0
+
+    rank_slice = RankSlice(run.seed, run.train.micro_batch, run.train.micro_batches, own, first)
+    with closing(source.batches(rank_slice, pretext.fields, device)) as stream:
+        for step, batches in enumerate(islice(stream, steps - first), first):
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.momentum = 1.0 if is_long and step == first else momentum
+            for place, batch in enumerate(batches):
+                torch.manual_seed(derive_seed(run.seed, step, place))
+                pretext(pretext.prepare(batch))
