@@ -3,10 +3,13 @@
 import base64
 import random
 
+import numpy as np
+
 from ssl3d.core.notation import merge
 from ssl3d.core.settings import digest
 from ssl3d.runs import Folder, LoggedStep, Record
 from ssl3d.runs.ablations import ListedEvaluation, ListedRun, Listing, write_listing
+from ssl3d.runs.shape_scores import FILE, ShapeFile, ShapeScores, means
 
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -59,22 +62,45 @@ def finish(folder, metrics, **result):
     folder.write("result", {"metrics": metrics, "seconds": 1800, "environment": ENVIRONMENT, **result})
 
 
-def add_evaluation(run, score, name="modelnet40/probe", *, settings=None, picture=False, **result):
+def add_evaluation(run, score, name="modelnet40/probe", *, settings=None, picture=False, twin=None, **result):
     """`score` is the SVM accuracy, or all metrics, or None while it is not done."""
     dataset, task = name.split("/")
-    settings = {"task": task.partition("-")[0], "dataset": dataset, "points": 1024, **(settings or {})}
+    usual = {"task": task.partition("-")[0], "dataset": dataset, "points": 1024}
+    usual |= {"split": "validation" if "-validation" in task else "test"}
+    usual |= {"train": {}} if task.startswith(("finetune", "fewshot", "partseg")) else {}
+    settings = usual | (settings or {})
     record = Record(digest(run.path.name, name, result.get("fingerprint")), name, settings, run.path.name)
     folder = Folder(run.path / "evaluations" / record.id)
     folder.declare(record)
     if picture:
         folder.pictures.mkdir(exist_ok=True)
         (folder.pictures / "tsne.png").write_bytes(PNG)
+    if twin is not None:
+        result["baselines"] = {"twin": {"svm_accuracy": twin}}
     if score is not None:
         finish(
             folder,
             score if isinstance(score, dict) else {"knn_accuracy": score - 0.1, "svm_accuracy": score},
             **result,
         )
+    return folder
+
+
+def add_hits(run, model, name="modelnet40/probe", *, seen=None, settings=None, **baselines):
+    """An evaluation that tells whether the `model`, its `twin` and `surfels` got each shape right."""
+    metric = "svm_accuracy" if "/probe" in name else "accuracy"
+    scores = {who: {metric: ShapeScores.of(hits)} for who, hits in {"model": model, **baselines}.items()}
+    seen = np.zeros(len(model), bool) if seen is None else seen
+    folder = add_evaluation(
+        run,
+        means(scores["model"]),
+        name,
+        settings=settings,
+        test_shapes=len(model),
+        seen_shapes=int(seen.sum()),
+        baselines={who: means(scores[who]) for who in baselines},
+    )
+    ShapeFile(scores, seen).write(folder.path / FILE)
     return folder
 
 

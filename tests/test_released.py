@@ -1,5 +1,9 @@
 """What a released version stored must open whole in every later one. Never rewrite these workspaces."""
 
+import csv
+import html
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -32,6 +36,25 @@ def test_the_grid_is_still_done_and_can_be_compared(cli, workspace):
     assert "packed/probe" in Path(cli("report", "--ablation", "trial")["path"]).read_text()
     synced = cli("sync")
     assert (synced["updated"], synced["problems"]) == (3, [])
+
+
+def test_a_gain_that_lacks_its_twin_is_left_out_until_the_named_command_adds_it(cli):
+    def report():
+        path = Path(cli("report", "--ablation", "trial")["path"])
+        with path.with_name("scores.csv").open(encoding="utf-8-sig") as file:
+            rows = [row for row in csv.DictReader(file) if row["pretext"] == "byol"]
+        return html.unescape(path.read_text()), {row["metric"]: (row["mean"], row["gain"]) for row in rows}
+
+    page, before = report()
+    assert before["svm_accuracy"][1] == "" != before["accuracy"][1]
+    _, *words = shlex.split(re.search("<code>(ssl3d .*?)</code>", page)[1])
+    assert len(cli(*words)["rescored"]) == 4
+    page, after = report()
+    assert after["svm_accuracy"][1] != "" and "ssl3d rescore" not in page and "surfels" in page
+    assert {metric: mean for metric, (mean, _) in after.items()} == {
+        x: mean for x, (mean, _) in before.items()
+    }
+    assert cli(*words)["rescored"] == []
 
 
 def test_the_models_give_the_same_answers(cli, workspace):

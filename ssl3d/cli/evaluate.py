@@ -1,4 +1,6 @@
-"""`ssl3d evaluate`"""
+"""`ssl3d evaluate` and `ssl3d rescore`"""
+
+from typing import Annotated, Any
 
 import typer
 
@@ -6,29 +8,83 @@ from ssl3d.cli.command import Assignments, Model, Reply, Rerun, command, table
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
+_MOST_SHAPES_FOR_A_FLOOR = 25_000
 
 
 @app.command()
 @command
-def evaluate(workspace: Workspace, model: Model, settings: Assignments = None, rerun: Rerun = False) -> Reply:
+def evaluate(
+    workspace: Workspace,
+    model: Model,
+    settings: Assignments = None,
+    rerun: Rerun = False,
+    floor: Annotated[
+        bool | None,
+        typer.Option(help=f"Also score surfels. Default: on up to {_MOST_SHAPES_FOR_A_FLOOR:,} shapes."),
+    ] = None,
+) -> Reply:
     """Score an encoder: probe, finetune, fewshot, partseg, retrieval or projection.
 
     Example: ssl3d evaluate 3fa2 task=probe dataset=modelnet40
     """
     from ssl3d import evaluation, training
     from ssl3d.core.notation import read_assignments
+    from ssl3d.data import describe
     from ssl3d.models import open_model
     from ssl3d.runs import Folder
 
     subject = open_model(model, workspace)
     record = evaluation.plan_model_evaluation(workspace, subject, read_assignments(settings or ()))
-    result = evaluation.evaluate(workspace, record, rerun, subject)
+    if floor is None and not evaluation.trains(record):
+        sizes, limit = describe(workspace, record.settings["dataset"]).splits, record.settings["limit"]
+        floor = sum(min(size, limit or size) for size in sizes.values()) <= _MOST_SHAPES_FOR_A_FLOOR
+    result = evaluation.evaluate(workspace, record, rerun, subject, bool(floor))
     world, folder = training.join_ranks(workspace), Folder.of(workspace, record)
     pictures = sorted(folder.pictures.glob("*.png"))
     document = {"id": record.id, "name": record.name, "path": folder.path, "pictures": pictures, **result}
     shown = [
         f"Evaluation {record.id} ({record.name}) is done: {folder.path}",
-        table(["metric", "value"], ([name, f"{value:.4f}"] for name, value in result["metrics"].items())),
+        _score_table(result),
+        *result.get("notes", []),
         *(f"Picture: {picture}" for picture in pictures),
     ]
+    if seen := result.get("seen_shapes"):
+        shown.append(f"The run was pretrained on {seen:,} of these shapes. `ssl3d report` leaves them out.")
     return Reply(document if world.is_main else None, shown, then=world.leave)
+
+
+def _score_table(result: dict[str, Any]) -> Any:
+    columns = {"value": result["metrics"], **result.get("baselines", {})}
+    rows = (
+        [metric, *(f"{scores[metric]:.4f}" if metric in scores else None for scores in columns.values())]
+        for metric in result["metrics"]
+    )
+    return table(["metric", *columns], rows)
+
+
+@app.command()
+@command
+def rescore(
+    workspace: Workspace,
+    ablation: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Default: all runs.")] = None,
+) -> Reply:
+    """Add twins, floors and the check for leaks to stored evaluations that lack them. It trains nothing."""
+    import logging
+
+    from ssl3d import evaluation
+    from ssl3d.core.errors import BadInput, WorkFailed
+    from ssl3d.core.wording import counted
+    from ssl3d.report.study import read_study
+
+    rescored, problems = [], []
+    for outcome in read_study(workspace, ablation).to_rescore:
+        record = outcome.record
+        logging.getLogger(__name__).info("Scoring %s of %s again", record.name, record.run)
+        try:
+            notes = evaluation.rescore(workspace, record)["notes"]
+            rescored.append(record.id)
+        except (BadInput, WorkFailed) as error:
+            notes = [str(error)]
+        problems += [f"{record.run} {record.name}: {note}" for note in notes]
+    shown = [*problems, f"Completed {counted(len(rescored), 'evaluation')}. Next: ssl3d report"]
+    return Reply({"rescored": rescored, "problems": problems}, shown)

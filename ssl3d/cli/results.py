@@ -69,4 +69,6 @@ def report(
     from ssl3d.report import write_report
 
     path = write_report(workspace, ablation, out)
-    return Reply({"path": path}, [f"The report is {path}, with scores.csv and tables.tex beside it."])
+    return Reply(
+        {"path": path}, [f"The report is {path}, with scores.csv, effects.csv and tables.tex beside it."]
+    )

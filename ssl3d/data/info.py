@@ -59,6 +59,10 @@ class DatasetInfo:
         """The up axis of the files that it was packed from, which further files probably share."""
         return self.origin.get("up", "y")
 
+    def comes_from(self, *distributions: str) -> bool:
+        """Tell whether it was packed from a published dataset whose title starts with one of these."""
+        return str(self.origin.get("distribution")).startswith(distributions)
+
     def require(self, fields: Iterable[str] = (), split: str | None = None) -> None:
         """Refuse fields or a split that the dataset lacks."""
         if missing := sorted(set(fields) - self.fields):

@@ -6,18 +6,19 @@
 Planning must stay quick, so the tasks import scikit-learn, UMAP and Matplotlib only when they run.
 """
 
-from ssl3d.evaluation.evaluating import evaluate
-from ssl3d.evaluation.planning import plan_evaluation, plan_model_evaluation, task_settings, trains
-from ssl3d.evaluation.task import Task, Trial
+from ssl3d.evaluation.evaluating import evaluate, rescore
+from ssl3d.evaluation.records import plan_evaluation, plan_model_evaluation, task_settings, trains
+from ssl3d.evaluation.task import Evaluation, Task
 from ssl3d.evaluation.tasks import TASKS
 
 __all__ = [
     "TASKS",
+    "Evaluation",
     "Task",
-    "Trial",
     "evaluate",
     "plan_evaluation",
     "plan_model_evaluation",
+    "rescore",
     "task_settings",
     "trains",
 ]

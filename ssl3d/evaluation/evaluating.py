@@ -1,49 +1,137 @@
-"""Doing a planned evaluation."""
+"""Doing a planned evaluation: the task, then its baselines and the check for leaks."""
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ssl3d.core.errors import BadInput
+from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import describe, open_dataset
-from ssl3d.evaluation.planning import is_current, task_of
-from ssl3d.evaluation.task import Result, Trial
+from ssl3d.data import describe
+from ssl3d.evaluation.baselines import score_surfels, score_twin
+from ssl3d.evaluation.leaks import seen_shapes
+from ssl3d.evaluation.records import is_current, task_of
+from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import Model, open_model
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.shape_scores import FILE, MODEL, SURFELS, TWIN, ShapeFile
 from ssl3d.training import World, join_ranks, perform
+from ssl3d.training.run_settings import CONTROL
 
 log = logging.getLogger(__name__)
 
+# Another device or library rounds otherwise, which moves a score by less than this.
+_REPRODUCED = 0.005
 
-def evaluate(workspace: Workspace, record: Record, rerun: bool = False, model: Model | None = None) -> Result:
+
+def evaluate(
+    workspace: Workspace, record: Record, rerun: bool = False, model: Model | None = None, floor: bool = True
+) -> Result:
     """Do the evaluation, or what is left of it, and return its result. Every rank calls this.
 
-    `model` is needed only where the record belongs to no run.
+    `model` is needed only where the record belongs to no run. `floor` scores `surfels` beside a frozen model.
     """
+    evaluation = _open(workspace, record, model)
+    if isinstance(evaluation.task, TrainingTask):
+        evaluation.task.train.check_ranks(evaluation.world.size)
+
+    def work(folder: Folder, world: World) -> Result:
+        if world.is_main:
+            log.info("Evaluating %s (%s)", record.name, record.id)
+        earlier, began = _training_seconds(folder), time.monotonic()
+        result, shapes = _score(evaluation, record, floor)
+        world.on_main(lambda: shapes.write(folder.path / FILE))
+        return result | {"seconds": earlier + (time.monotonic() - began) * world.size}
+
+    return perform(workspace, record, work, rerun=rerun)
+
+
+def rescore(workspace: Workspace, record: Record) -> Result:
+    """Add to a finished evaluation the baselines and the scores by shape that it lacks. Nothing is trained.
+
+    Its scores stay. One that no longer comes out as stored gets no baseline, since that would be unfair.
+    """
+    evaluation = _open(workspace, record, None)
+    folder = evaluation.folder
+    with folder.locked():
+        stored = folder.result() or {"metrics": {}}
+        result, shapes = _score(evaluation, record, floor=True)
+        for metric, score in stored["metrics"].items():
+            if abs(result["metrics"].get(metric, score) - score) > _REPRODUCED:
+                result["notes"].append(f"{metric} no longer comes out as stored. Evaluate with --rerun.")
+                for by_metric in [*result["baselines"].values(), *shapes.scores.values()]:
+                    by_metric.pop(metric, None)
+        result = stored | result | {"metrics": result["metrics"] | stored["metrics"]}
+        shapes.write(folder.path / FILE)
+        folder.write("result", result)
+    return result
+
+
+def _open(workspace: Workspace, record: Record, model: Model | None) -> Evaluation:
     task = task_of(record)
     data = task.source(workspace, describe)
     if not is_current(record, data):
         raise BadInput(
             f"The dataset or the code has changed since {record.name} was planned. Launch it again."
         )
+    model = model or open_model(workspace.runs / str(record.run), workspace)
+    world = join_ranks(workspace)
+    return Evaluation(task, model, data.name, workspace, Folder.of(workspace, record), world)
+
+
+def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result, ShapeFile]:
+    task, world, workspace = evaluation.task, evaluation.world, evaluation.workspace
+    run = Folder(workspace.runs / record.run).record() if record.run else None
+    baselines: dict[str, Result] = {}
+    notes: list[str] = []
     if isinstance(task, TrainingTask):
-        task.train.check_ranks(join_ranks(workspace).size)
-    subject = model or open_model(workspace.runs / str(record.run), workspace)
+        result = task.run(evaluation)
+    else:
+        with _advising_a_limit():
+            result = world.on_main(lambda: task.run(evaluation))
+            if run and run.settings["pretext"]["name"] != CONTROL:
+                with _noting("There is no twin, and so no gain.", notes):
+                    baselines[TWIN] = score_twin(evaluation, run)
+            if floor:
+                baselines[SURFELS] = world.on_main(lambda: score_surfels(evaluation, record.name))
+                result["floor_points"] = baselines[SURFELS]["points"]
 
-    def work(folder: Folder, world: World) -> Result:
-        if world.is_main:
-            log.info("Evaluating %s (%s)", record.name, record.id)
-        trial = Trial(task, subject, open_dataset(workspace, data.name), workspace, folder, world)
-        earlier, began = _training_seconds(folder), time.monotonic()
-        result = task.run(trial) if isinstance(task, TrainingTask) else world.on_main(lambda: task.run(trial))
-        seconds = earlier + (time.monotonic() - began) * world.size
-        return result | {"seconds": seconds, "splits": data.splits, "fingerprint": data.fingerprint}
+    seen, tested = None, result.pop("tested", None)
+    if run and tested:
+        with _noting("Whether the run was pretrained on test shapes is not known.", notes):
+            seen = world.on_main(lambda: seen_shapes(workspace, run, evaluation.dataset, *tested))
+            result["seen_shapes"] = int(seen.sum())
+    by_shape = {who: scored.pop("by_shape", {}) for who, scored in {MODEL: result, **baselines}.items()}
+    data = evaluation.dataset.info
+    result |= {
+        "baselines": {who: scored["metrics"] for who, scored in baselines.items()},
+        "notes": [*result.get("notes", []), *notes],
+        "revisions": task.revisions(data),
+        "splits": data.splits,
+        "fingerprint": data.fingerprint,
+    }
+    return result, ShapeFile(by_shape, seen)
 
-    return perform(workspace, record, work, rerun=rerun)
+
+@contextmanager
+def _noting(consequence: str, notes: list[str]) -> Iterator[None]:
+    """Keep the model's own score where its pretraining data has gone, and say what is lacking."""
+    try:
+        yield
+    except (BadInput, WorkFailed) as error:
+        notes.append(f"{consequence} {error}")
+
+
+@contextmanager
+def _advising_a_limit() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise WorkFailed("Out of memory for the features. Take fewer shapes, as with limit=20000.") from error
 
 
 def _training_seconds(folder: Folder) -> float:
-    """What earlier attempts spent, in this folder and in those of its folds."""
+    """Return what earlier attempts spent, in this folder and in those of its folds."""
     logs = folder.path.rglob(folder.log.path.name)
     return sum(Folder(path.parent).log.latest().get("seconds", 0.0) for path in logs)

@@ -18,7 +18,7 @@ from ssl3d.encoders.features import pooled_features
 from ssl3d.evaluation.feature_store import FeatureStore
 from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.evaluation.shapes import Shapes
-from ssl3d.evaluation.task import Trial
+from ssl3d.evaluation.task import Evaluation
 from ssl3d.models import Model
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _COMPARED_AT_ONCE = 512  # rows that stay in the cache between their product and
 
 
 def finite(outputs: Tensor) -> Tensor:
-    """What a network gave, unless it would make a meaningless score."""
+    """Return a network's `outputs`, and refuse them if they would make a meaningless score."""
     if not outputs.isfinite().all():
         raise WorkFailed(
             "The model gives NaN or infinite values, so its training has diverged. "
@@ -37,7 +37,7 @@ def finite(outputs: Tensor) -> Tensor:
 
 
 def encode(encoder: Encoder, clouds: Iterable[Tensor], total: int) -> Iterator[np.ndarray]:
-    """Blocks of clouds (n, N, 3) -> blocks of features (n, D), with a bar for a `total` of clouds."""
+    """Yield features (n, D) for each block of clouds (n, N, 3), and show a bar up to their `total`."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         counter = bar.add_task("Encoding", total=total)
@@ -49,7 +49,7 @@ def encode(encoder: Encoder, clouds: Iterable[Tensor], total: int) -> Iterator[n
 def stored_features(
     workspace: Workspace, model: Model, shapes: Shapes, view: Preprocessing, device: torch.device
 ) -> np.ndarray:
-    """(n, D), read-only, from the cache or into it."""
+    """Return the shapes' features (n, D), read-only. They come from the cache, or are put there."""
     data = shapes.dataset.info
     selection = shapes.splits, len(shapes), zlib.crc32(shapes.rows.tobytes())
     store = FeatureStore.of(workspace, model.fingerprint, data.fingerprint, selection, asdict(view))
@@ -63,17 +63,21 @@ def stored_features(
         return store.write(encode(model.encoder().to(device), clouds, len(shapes)), {})
 
 
-def features_of(trial: Trial, shapes: Shapes) -> np.ndarray:
-    """(n, D). Their whole split is encoded, so that every subset of it shares one extraction."""
-    whole = trial.shapes(*shapes.splits)
+def features_of(evaluation: Evaluation, shapes: Shapes) -> np.ndarray:
+    """Return a copy of the features (n, D). The whole split is encoded, so its subsets share the work."""
+    whole = evaluation.shapes(*shapes.splits)
     features = stored_features(
-        trial.workspace, trial.model, whole, Preprocessing(trial.points), trial.world.device
+        evaluation.workspace,
+        evaluation.model,
+        whole,
+        Preprocessing(evaluation.points),
+        evaluation.world.device,
     )
     return features[whole.rows.searchsorted(shapes.rows)]
 
 
 def most_similar(queries: np.ndarray, features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """For `queries` (Q, D), the indices (Q, count) of the nearest `features` by cosine, and those cosines."""
+    """Return the indices (Q, count) of the `features` nearest to `queries` (Q, D), and their cosines."""
     unit = queries / _lengths(queries)[:, None]
     blocks = (
         features[start : start + _COMPARED_AT_ONCE] for start in range(0, len(features), _COMPARED_AT_ONCE)

@@ -13,11 +13,13 @@ from ssl3d.core.settings import derive_seed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo
 from ssl3d.evaluation.finetune import RECIPE, Classification
+from ssl3d.evaluation.leaks import shape_keys
 from ssl3d.evaluation.networks import Classifier
 from ssl3d.evaluation.shapes import Shapes
-from ssl3d.evaluation.task import Describe, Result, Task, Trial
+from ssl3d.evaluation.task import Describe, Evaluation, Result, Task
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.runs import Folder
+from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable
 
 Episode = tuple[Shapes, Shapes]
@@ -41,7 +43,7 @@ class FewShot(TrainingTask):
         return [self._size, *super().variant(protocol.replace(ways=self.ways, shots=self.shots))]
 
     def source(self, workspace: Workspace, describe: Describe) -> DatasetInfo:
-        """The published folds, where they are packed as `<dataset>-fewshot`."""
+        """Return the published folds, where they are packed as `<dataset>-fewshot`."""
         published = f"{self.dataset}-fewshot"
         if (workspace.datasets / published).is_dir() and self._is_published(
             data := describe(workspace, published)
@@ -50,6 +52,8 @@ class FewShot(TrainingTask):
         return super().source(workspace, describe)
 
     def check(self, data: DatasetInfo) -> None:
+        if self.limit and self.limit < self.ways:
+            raise NotApplicable(f"limit={self.limit} leaves some of {self.ways} ways no shape. Raise it.")
         if self._is_published(data):
             return
         super().check(data)
@@ -59,29 +63,38 @@ class FewShot(TrainingTask):
         if too_few or len(data.classes) < self.ways:
             raise self._too_small()
 
-    def run(self, trial: Trial) -> Result:
-        episodes, accuracies = self.episodes(trial), []
+    def keeps_few_classes(self, data: DatasetInfo) -> bool:
+        return False  # The limit applies within an episode.
+
+    def run(self, evaluation: Evaluation) -> Result:
+        episodes, folds = self.episodes(evaluation), []
         for fold, episode in enumerate(episodes):
-            folder = Folder(trial.folder.path / "folds" / str(fold))
-            result = trial.world.on_main(folder.result) or self._run_fold(trial, episode, fold, folder)
-            accuracies.append(result["metrics"]["accuracy"])
-        return {
+            folder = Folder(evaluation.folder.path / "folds" / str(fold))
+            stored = evaluation.world.on_main(folder.result)
+            folds.append(stored or self._run_fold(evaluation, episode, fold, folder))
+        accuracies = [fold["metrics"]["accuracy"] for fold in folds]
+        result = {
             "metrics": {"accuracy": float(np.mean(accuracies)), "accuracy_std": float(np.std(accuracies))},
             "fold_accuracies": accuracies,
-            "published_folds": self._is_published(trial.dataset.info),
+            "published_folds": self._is_published(evaluation.dataset.info),
             "train_shapes": len(episodes[0][0]),
             "test_shapes": len(episodes[0][1]),
         }
+        if all("hits" in fold for fold in folds):  # 0.1.0 did not keep them.
+            queries = [episode[1] for episode in episodes]
+            result |= _by_shape(evaluation, queries, [fold["hits"] for fold in folds])
+        return result
 
-    def episodes(self, trial: Trial) -> list[Episode]:
-        """The published episodes, or else seeded ones among the classes that have enough shapes."""
-        if self._is_published(trial.dataset.info):
+    def episodes(self, evaluation: Evaluation) -> list[Episode]:
+        """Return the published episodes, or else seeded ones among the classes that have enough shapes."""
+        if self._is_published(evaluation.dataset.info):
             return [
-                (trial.shapes(support), trial.shapes(queries)) for support, queries in self._published_splits
+                (evaluation.shapes(support), evaluation.shapes(queries))
+                for support, queries in self._published_splits
             ]
-        unlimited = replace(trial, task=self.replace(limit=None))  # the limit is each episode's
+        unlimited = replace(evaluation, task=self.replace(limit=None))  # the limit is each episode's
         train, test = unlimited.training_shapes(), unlimited.test_shapes()
-        sizes = partial(np.bincount, minlength=len(trial.classes))
+        sizes = partial(np.bincount, minlength=len(evaluation.classes))
         eligible = np.flatnonzero((sizes(train.labels) >= self.shots) & (sizes(test.labels) >= self.queries))
         if len(eligible) < self.ways:
             raise self._too_small()
@@ -94,28 +107,31 @@ class FewShot(TrainingTask):
             episodes.append((support.at_most(self.limit), queries.at_most(self.limit)))
         return episodes
 
-    def _run_fold(self, trial: Trial, episode: Episode, fold: int, folder: Folder) -> Result:
+    def _run_fold(self, evaluation: Evaluation, episode: Episode, fold: int, folder: Folder) -> Result:
         support, queries = episode
-        if trial.world.is_main:
-            trial.folder.write(
+        if evaluation.world.is_main:
+            evaluation.folder.write(
                 "progress", {"step": fold, "steps": self.folds, "metrics": {}, "collapsed": False}
             )
-        seed = derive_seed(trial.seed, fold)
+        seed = derive_seed(evaluation.seed, fold)
         torch.manual_seed(seed)
-        classifier = Classifier(trial.model.encoder(), self.ways)
-        shapes = support.read({"points"}, trial.dataset.info.points) | {
+        classifier = Classifier(evaluation.model.encoder(), self.ways)
+        shapes = support.read({"points"}, evaluation.dataset.info.points) | {
             "label": torch.from_numpy(support.labels)
         }
-        self.fit(trial, Classification(classifier, trial.points), shapes, folder, seed)
+        self.fit(evaluation, Classification(classifier, evaluation.points), shapes, folder, seed)
 
         def score() -> Result:
-            guesses = classifier.eval().outputs(queries.read({"points"}, trial.points)["points"]).argmax(1)
-            result = {"metrics": {"accuracy": float((guesses.numpy() == queries.labels).mean())}}
+            guesses = (
+                classifier.eval().outputs(queries.read({"points"}, evaluation.points)["points"]).argmax(1)
+            )
+            hits = guesses.numpy() == queries.labels
+            result = {"metrics": {"accuracy": float(hits.mean())}, "hits": hits.tolist()}
             folder.write("result", result)
             shutil.rmtree(folder.checkpoints, ignore_errors=True)
             return result
 
-        return trial.world.on_main(score)
+        return evaluation.world.on_main(score)
 
     @property
     def _size(self) -> str:
@@ -134,6 +150,22 @@ class FewShot(TrainingTask):
             f"'{self.dataset}' has fewer than {self.ways} classes with {self.shots} training "
             f"and {self.queries} {self.split} shapes each. Lower ways, shots or queries."
         )
+
+
+def _by_shape(evaluation: Evaluation, queries: list[Shapes], hits: list[list[bool]]) -> Result:
+    """Return the accuracy with a row for each shape and a group for each fold, since folds share shapes."""
+    dataset = evaluation.dataset
+    splits = list(dict.fromkeys(split for fold in queries for split in fold.splits))
+    sizes = [dataset.info.splits[split] for split in splits]
+    rows = np.concatenate([sum(sizes[: splits.index(fold.splits[0])]) + fold.rows for fold in queries])
+    folds = np.repeat(np.arange(len(queries)), [len(fold) for fold in queries])
+    # Each published fold stores its own copy of a shape.
+    keys = np.concatenate([shape_keys(evaluation.workspace, dataset, split) for split in splits])
+    _, firsts, shapes = np.unique(keys[rows], axis=0, return_index=True, return_inverse=True)
+    earned, possible = np.zeros((2, len(firsts), len(queries)))
+    np.add.at(earned, (shapes, folds), np.concatenate(hits))
+    np.add.at(possible, (shapes, folds), 1)
+    return {"by_shape": {"accuracy": ShapeScores(earned, possible)}, "tested": (splits, rows[firsts])}
 
 
 def _draw(shapes: Shapes, classes: np.ndarray, count: int, random: np.random.Generator) -> Shapes:

@@ -9,14 +9,15 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from ssl3d.data import Batch
-from ssl3d.evaluation.metrics import classification_scores
+from ssl3d.evaluation.metrics import classification_scores, confusion_matrix
 from ssl3d.evaluation.networks import Classifier, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.evaluation.shapes import Shapes
-from ssl3d.evaluation.task import USUAL_POINTS, Result, Trial
+from ssl3d.evaluation.task import USUAL_POINTS, Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
+from ssl3d.runs.shape_scores import ShapeScores
 
 RECIPE = {"epochs": 300, "batch_size": 32, "lr": 5e-4, "warmup": 10 / 300, "clip": 10.0}
 # Training and voting draw 1,024 points at random from 1,200 farthest points.
@@ -41,7 +42,7 @@ class Classification(Objective):
 
 
 def varied(clouds: Tensor, points: int) -> Tensor:
-    """A training view: that many points at random, scaled along each axis and shifted."""
+    """Return a training view: that many points at random, scaled along each axis and shifted."""
     return augment.shift(augment.scale(augment.sample({"points": clouds}, points)["points"]))
 
 
@@ -64,53 +65,59 @@ class Finetune(TrainingTask):
     def protocol_points(self) -> int:
         return 2048 if self.on_scans else USUAL_POINTS
 
-    def run(self, trial: Trial) -> Result:
-        folder, world = trial.folder, trial.world
-        train, test = trial.training_shapes().fraction(self.labels, "labels"), trial.test_shapes()
+    def run(self, evaluation: Evaluation) -> Result:
+        folder, world = evaluation.folder, evaluation.world
+        train, test = evaluation.taught_shapes()
+        train = train.fraction(self.labels, "labels")
         if not world.on_main(folder.model.exists):
-            torch.manual_seed(trial.seed)
-            classifier = Classifier(trial.model.encoder(), len(trial.classes))
-            shapes = {"points": self._clouds(trial, train), "label": torch.from_numpy(train.labels)}
-            self.fit(trial, Classification(classifier, trial.points), shapes, folder, trial.seed)
-            world.on_main(
-                lambda: save_model(folder.model, self._card(trial), dict(classifier.named_children()))
+            torch.manual_seed(evaluation.seed)
+            classifier = Classifier(evaluation.model.encoder(), len(evaluation.classes))
+            shapes = {"points": self._clouds(evaluation, train), "label": torch.from_numpy(train.labels)}
+            self.fit(
+                evaluation, Classification(classifier, evaluation.points), shapes, folder, evaluation.seed
             )
-        return world.on_main(lambda: self._score(trial, test)) | {
-            "train_shapes": len(train),
-            "test_shapes": len(test),
-        }
+            world.on_main(
+                lambda: save_model(folder.model, self._card(evaluation), dict(classifier.named_children()))
+            )
+        return world.on_main(lambda: self._score(evaluation, test)) | {"train_shapes": len(train)}
 
-    def _preprocessing(self, trial: Trial) -> Preprocessing:
+    def _preprocessing(self, evaluation: Evaluation) -> Preprocessing:
         """Farthest points are sampled once, not at every step. The test view is a prefix of them."""
-        stored = trial.dataset.info.points
-        kept = min(stored, math.ceil(trial.points * _SURPLUS))
-        return Preprocessing(kept, stored if stored > trial.points else None, normalised=not self.on_scans)
-
-    def _clouds(self, trial: Trial, shapes: Shapes) -> Tensor:
-        return torch.cat(list(shapes.clouds(self._preprocessing(trial), trial.world.device)))
-
-    def _card(self, trial: Trial) -> ModelCard:
-        view = self._preprocessing(trial)
-        head = {"classes": trial.classes, "farthest_of": view.farthest_of, "normalised": view.normalised}
-        return ModelCard(
-            trial.model.card.encoder,
-            trial.points,
-            {"kind": "classifier", "up": trial.dataset.info.up, **head},
+        stored = evaluation.dataset.info.points
+        kept = min(stored, math.ceil(evaluation.points * _SURPLUS))
+        return Preprocessing(
+            kept, stored if stored > evaluation.points else None, normalised=not self.on_scans
         )
 
-    def _score(self, trial: Trial, test: Shapes) -> Result:
+    def _clouds(self, evaluation: Evaluation, shapes: Shapes) -> Tensor:
+        return torch.cat(list(shapes.clouds(self._preprocessing(evaluation), evaluation.world.device)))
+
+    def _card(self, evaluation: Evaluation) -> ModelCard:
+        view = self._preprocessing(evaluation)
+        head = {"classes": evaluation.classes, "farthest_of": view.farthest_of, "normalised": view.normalised}
+        return ModelCard(
+            evaluation.model.card.encoder,
+            evaluation.points,
+            {"kind": "classifier", "up": evaluation.dataset.info.up, **head},
+        )
+
+    def _score(self, evaluation: Evaluation, test: Shapes) -> Result:
         from ssl3d.evaluation.figures import draw_confusion
 
-        classifier = trained(open_model(trial.folder.model)).to(trial.world.device)
-        clouds = self._clouds(trial, test)
+        classifier = trained(open_model(evaluation.folder.model)).to(evaluation.world.device)
+        clouds = self._clouds(evaluation, test)
 
-        guesses = classifier.outputs(clouds[:, : trial.points]).argmax(1).numpy()
-        metrics, confusion = classification_scores(guesses, test.labels, len(trial.classes))
+        guesses = classifier.outputs(clouds[:, : evaluation.points]).argmax(1).numpy()
+        scores = classification_scores(guesses, test.labels)
+        confusion = confusion_matrix(guesses, test.labels, len(evaluation.classes))
         if self.votes:
-            torch.manual_seed(trial.seed)
-            logits = torch.zeros(len(test), len(trial.classes))
+            torch.manual_seed(evaluation.seed)
+            logits = torch.zeros(len(test), len(evaluation.classes))
             for _ in range(self.votes):
-                logits += classifier.outputs(varied(clouds, trial.points))
-            metrics["accuracy_voting"] = float((logits.argmax(1).numpy() == test.labels).mean())
-        draw_confusion(confusion, trial.classes, trial.folder.pictures / "confusion.png")
-        return {"metrics": metrics, "classes": trial.classes, "confusion": confusion.tolist()}
+                logits += classifier.outputs(varied(clouds, evaluation.points))
+            scores["accuracy_voting"] = ShapeScores.of(logits.argmax(1).numpy() == test.labels)
+        draw_confusion(confusion, evaluation.classes, evaluation.folder.pictures / "confusion.png")
+        return evaluation.result(test, scores) | {
+            "classes": evaluation.classes,
+            "confusion": confusion.tolist(),
+        }

@@ -14,19 +14,19 @@ from ssl3d.models import Model
 CLOUDS_AT_ONCE = 32
 
 
-class Network(nn.Module):
+class TaskNetwork(nn.Module):
     """`forward` maps clouds (B, N, 3) to the head's outputs and the encoder's penalty."""
 
     @torch.no_grad()
     def outputs(self, points: Tensor) -> Tensor:
-        """For any number of clouds, in fp32 and on the CPU."""
+        """Return the head's outputs for any number of clouds (B, N, 3), in fp32 and on the CPU."""
         device = next(self.parameters()).device
         batches = [self(batch.to(device).float())[0] for batch in points.split(CLOUDS_AT_ONCE)]
         return finite(torch.cat(batches).cpu())
 
 
-class Classifier(Network):
-    """(B, N, 3) -> (B, classes)"""
+class Classifier(TaskNetwork):
+    """It maps clouds (B, N, 3) to logits (B, classes)."""
 
     def __init__(self, encoder: Encoder, classes: int) -> None:
         super().__init__()
@@ -38,8 +38,8 @@ class Classifier(Network):
         return self.head(encoding.pooled), encoding.penalty
 
 
-class PointLabeller(Network):
-    """(B, N, 3) -> (B, N, outputs): a segmenter, or a colorizer before its tanh."""
+class PointLabeller(TaskNetwork):
+    """It maps clouds (B, N, 3) to (B, N, outputs): it is a segmenter, or a colorizer before its tanh."""
 
     def __init__(self, encoder: Encoder, decoder_width: int, outputs: int) -> None:
         super().__init__()
@@ -52,10 +52,10 @@ class PointLabeller(Network):
         return self.head(self.decoder(points, encoding)), encoding.penalty
 
 
-def trained(model: Model) -> Network:
-    """The classifier, segmenter or colorizer that a model's card describes, in evaluation mode."""
+def trained(model: Model) -> TaskNetwork:
+    """Return the classifier, segmenter or colorizer that a model's card describes, in evaluation mode."""
     head = model.card.head
-    network: Network
+    network: TaskNetwork
     with torch.random.fork_rng(devices=[]):
         match head.get("kind"):
             case "classifier":
@@ -81,6 +81,6 @@ def part_count(class_parts: Sequence[Sequence[int]]) -> int:
 
 
 def best_part(logits: Tensor, parts: Sequence[int]) -> Tensor:
-    """(N, all parts) -> (N,): each point's likeliest part among those of its shape's category."""
+    """Return each point's likeliest part (N,) among `parts`, from the `logits` (N, all parts)."""
     allowed = torch.tensor(parts)
     return allowed[logits[:, allowed].argmax(1)]

@@ -3,23 +3,26 @@
 As in Ilas, the network is not told the category. That only restricts the parts that it may choose.
 """
 
-from typing import Any
+import re
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
-from ssl3d.data import Batch
+from ssl3d.data import Batch, DatasetInfo
 from ssl3d.encoders import Encoder
-from ssl3d.evaluation.metrics import segmentation_scores
+from ssl3d.evaluation.metrics import part_overlaps, shape_ious
 from ssl3d.evaluation.networks import CLOUDS_AT_ONCE, PointLabeller, best_part, part_count, trained
 from ssl3d.evaluation.shapes import Shapes, stratified
-from ssl3d.evaluation.task import Result, Trial
+from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import Model, ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
 from ssl3d.pretexts.colorize import signed_colors
+from ssl3d.runs.shape_scores import ShapeScores
+from ssl3d.training import NotApplicable
 
 _OYARZUN = {"epochs": 300, "batch_size": 16, "lr": 2e-4, "warmup": 10 / 300, "clip": 10.0}
 _ILAS = {
@@ -34,10 +37,11 @@ _ILAS = {
 }
 _DECODER_WIDTH = 128
 _MOST_PICTURES = 8
+_UNLABELLED = -1
 
 
 class Segmentation(Objective):
-    """Cross-entropy over all parts. A `colorizer` on the same encoder adds the L1 error of its colours."""
+    """The loss is the cross-entropy over all parts, and with a `colorizer` the L1 error of its colours."""
 
     def __init__(self, segmenter: PointLabeller, colorizer: PointLabeller | None, points: int) -> None:
         super().__init__()
@@ -55,9 +59,11 @@ class Segmentation(Objective):
         points, parts = views["points"], views["parts"].long().flatten()
         encoding = self.segmenter.encoder(points)
         logits = self.segmenter.head(self.segmenter.decoder(points, encoding)).flatten(0, 1)
+        labelled = (parts != _UNLABELLED).sum().clamp(min=1)
+        summed = F.cross_entropy(logits.float(), parts, ignore_index=_UNLABELLED, reduction="sum")
         scalars = {
-            "loss": F.cross_entropy(logits.float(), parts) + encoding.penalty,
-            "train_accuracy": (logits.argmax(1) == parts).float().mean(),
+            "loss": summed / labelled + encoding.penalty,
+            "train_accuracy": (logits.argmax(1) == parts).sum() / labelled,
         }
         if self.color_decoder and self.color_head:
             colors = self.color_head(self.color_decoder(points, encoding)).float().tanh()
@@ -71,6 +77,10 @@ class PartSegmentation(TrainingTask):
     """The fraction of each category's training shapes to learn from."""
     multitask: bool = False
     """Learn colours beside the parts, with a second decoder."""
+    unlabelled: NonNegativeInt | None = None
+    """A label that marks points as unlabelled, as negative ones always do. ScanNet's is 0."""
+
+    as_before: ClassVar = {"unlabelled": None}
 
     @classmethod
     def recipe(cls, dataset: str) -> dict[str, Any]:
@@ -84,29 +94,83 @@ class PartSegmentation(TrainingTask):
     def fields(self) -> frozenset[str]:
         return frozenset({"points", "parts", "colors"} if self.multitask else {"points", "parts"})
 
-    def run(self, trial: Trial) -> Result:
-        train, test = trial.training_shapes().fraction(self.labels, "labels"), trial.test_shapes()
-        if not trial.world.on_main(trial.folder.model.exists):
-            self._learn(trial, train)
-        return trial.world.on_main(lambda: _score(trial, test)) | {
-            "train_shapes": len(train),
-            "test_shapes": len(test),
-        }
+    def revisions(self, data: DatasetInfo) -> list[str]:
+        return super().revisions(data) + ["accumulated-iou"] * (not _follows_shapenetpart(data))
 
-    def _learn(self, trial: Trial, train: Shapes) -> None:
-        class_parts = trial.dataset.info.class_parts or _parts_seen(trial)
-        torch.manual_seed(trial.seed)
-        encoder = trial.model.encoder()
-        segmenter = _on_pretrained_decoder(trial.model, encoder, part_count(class_parts))
-        colorizer = _on_pretrained_decoder(trial.model, encoder, 3) if self.multitask else None
+    def run(self, evaluation: Evaluation) -> Result:
+        train, test = evaluation.taught_shapes(fewest_classes=1)
+        train = train.fraction(self.labels, "labels")
+        if not evaluation.world.on_main(evaluation.folder.model.exists):
+            self._learn(evaluation, train)
+        return evaluation.world.on_main(lambda: self._score(evaluation, test)) | {"train_shapes": len(train)}
+
+    def _read(self, shapes: Shapes, points: int) -> Batch:
+        batch = shapes.read(self.fields, points)
+        if self.unlabelled is not None:
+            batch["parts"][batch["parts"] == self.unlabelled] = _UNLABELLED
+        return batch
+
+    def _class_parts(self, evaluation: Evaluation) -> list[list[int]]:
+        """Return the parts that each category may be given, and refuse data that leaves nothing to choose."""
+        listed = evaluation.dataset.info.class_parts or _parts_seen(evaluation)
+        class_parts = [[part for part in own if part not in (_UNLABELLED, self.unlabelled)] for own in listed]
+        if max(map(len, class_parts)) < 2:
+            raise NotApplicable(
+                f"No category of '{self.dataset}' has two parts, so there is nothing to segment. "
+                "Check the labels with `ssl3d data show`."
+            )
+        return [own or sorted(set[int]().union(*class_parts)) for own in class_parts]
+
+    def _learn(self, evaluation: Evaluation, train: Shapes) -> None:
+        class_parts = self._class_parts(evaluation)
+        torch.manual_seed(evaluation.seed)
+        encoder = evaluation.model.encoder()
+        segmenter = _on_pretrained_decoder(evaluation.model, encoder, part_count(class_parts))
+        colorizer = _on_pretrained_decoder(evaluation.model, encoder, 3) if self.multitask else None
         # Each step draws from twice the points that it needs, which bounds memory on dense datasets.
-        shapes = train.read(self.fields, 2 * trial.points)
-        self.fit(trial, Segmentation(segmenter, colorizer, trial.points), shapes, trial.folder, trial.seed)
+        shapes = self._read(train, 2 * evaluation.points)
+        self.fit(
+            evaluation,
+            Segmentation(segmenter, colorizer, evaluation.points),
+            shapes,
+            evaluation.folder,
+            evaluation.seed,
+        )
 
         head = {"kind": "segmenter", "decoder_width": segmenter.decoder.width}
-        head |= {"classes": trial.classes, "class_parts": class_parts, "up": trial.dataset.info.up}
-        card = ModelCard(trial.model.card.encoder, trial.points, head)
-        trial.world.on_main(lambda: save_model(trial.folder.model, card, dict(segmenter.named_children())))
+        head |= {"classes": evaluation.classes, "class_parts": class_parts, "up": evaluation.dataset.info.up}
+        card = ModelCard(evaluation.model.card.encoder, evaluation.points, head)
+        evaluation.world.on_main(
+            lambda: save_model(evaluation.folder.model, card, dict(segmenter.named_children()))
+        )
+
+    def _score(self, evaluation: Evaluation, test: Shapes) -> Result:
+        shapes = self._read(test, evaluation.points)
+        if not (has_labels := (shapes["parts"] != _UNLABELLED).any(1)).any():
+            raise NotApplicable(f"No {self.split} shape of '{self.dataset}' has a labelled point to score.")
+        test, shapes = test.pick(has_labels.numpy()), {field: x[has_labels] for field, x in shapes.items()}
+        model = open_model(evaluation.folder.model)
+        own_parts = [model.card.head["class_parts"][label] for label in test.labels]
+        segmenter = trained(model).to(evaluation.world.device)
+        logits = (row for block in shapes["points"].split(CLOUDS_AT_ONCE) for row in segmenter.outputs(block))
+        guesses = np.stack([best_part(row, own) for row, own in zip(logits, own_parts, strict=True)])
+        _draw_parts(evaluation, test, shapes, guesses)
+
+        truth = shapes["parts"].numpy()
+        overlaps = part_overlaps(guesses, truth, max(part_count(own_parts), int(truth.max()) + 1))
+        is_conventional = _follows_shapenetpart(evaluation.dataset.info)
+        ious = shape_ious(overlaps, own_parts if is_conventional else None)
+        labelled = (truth != _UNLABELLED).sum(1, keepdims=True)
+        scores = {
+            "point_accuracy": ShapeScores(overlaps.earned.sum(1, keepdims=True), labelled),
+            "instance_miou": ShapeScores.of(ious),
+            "class_miou": ShapeScores.of(ious, test.labels),
+        }
+        result = evaluation.result(test, scores if is_conventional else {"miou": overlaps} | scores)
+        if not is_conventional:
+            both, either = overlaps.earned.sum(0), overlaps.possible.sum(0)
+            result["metrics"] |= {f"iou_{x}": float(both[x] / either[x]) for x in np.flatnonzero(either)}
+        return _with_categories(result, evaluation.classes, test.labels, ious)
 
 
 def _follows_ilas(dataset: str) -> bool:
@@ -122,34 +186,38 @@ def _on_pretrained_decoder(model: Model, encoder: Encoder, outputs: int) -> Poin
     return network
 
 
-def _parts_seen(trial: Trial) -> list[list[int]]:
-    """For a dataset that does not list each category's parts: those of its training shapes."""
-    train, seen = trial.training_shapes(), [set[int]() for _ in trial.classes]
+def _parts_seen(evaluation: Evaluation) -> list[list[int]]:
+    """Return the parts of each category's training shapes, for a dataset that does not list them."""
+    train, seen = evaluation.training_shapes(), [set[int]() for _ in evaluation.classes]
     clouds = (
-        parts for block in train.blocks({"parts"}, trial.dataset.info.points) for parts in block["parts"]
+        parts for block in train.blocks({"parts"}, evaluation.dataset.info.points) for parts in block["parts"]
     )
     for label, parts in zip(train.labels, clouds, strict=True):
         seen[label].update(parts.unique().tolist())
-    return [sorted(parts or set[int]().union(*seen)) for parts in seen]
+    return [sorted(parts) for parts in seen]
 
 
-def _score(trial: Trial, test: Shapes) -> Result:
+def _follows_shapenetpart(data: DatasetInfo) -> bool:
+    return data.comes_from("ShapeNetPart", "DensePoint") or "generator" in data.origin
+
+
+def _draw_parts(evaluation: Evaluation, test: Shapes, shapes: Batch, guesses: np.ndarray) -> None:
     from ssl3d.core.pictures import Panel, draw_clouds
 
-    model = open_model(trial.folder.model)
-    class_parts, classes = model.card.head["class_parts"], trial.classes
-    segmenter = trained(model).to(trial.world.device)
-    shapes = test.read({"points", "parts"}, trial.points)
-    logits = (row for points in shapes["points"].split(CLOUDS_AT_ONCE) for row in segmenter.outputs(points))
-    guesses = np.stack(
-        [best_part(row, class_parts[label]) for row, label in zip(logits, test.labels, strict=True)]
-    )
-    truth = shapes["parts"].numpy()
-
-    shown = stratified(test.labels, _MOST_PICTURES, "pictures")
+    shown, classes = stratified(test.labels, _MOST_PICTURES, "pictures"), evaluation.classes
     rows = [
         [Panel(f"{classes[test.labels[i]]}: {title}", shapes["points"][i].float(), parts[i]) for i in shown]
-        for title, parts in (("true", truth), ("predicted", guesses))
+        for title, parts in (("true", shapes["parts"].numpy()), ("predicted", guesses))
     ]
-    draw_clouds(rows, trial.folder.pictures / "parts.png")
-    return segmentation_scores(guesses, truth, test.labels, classes, class_parts)
+    draw_clouds(rows, evaluation.folder.pictures / "parts.png")
+
+
+def _with_categories(result: Result, classes: list[str], labels: np.ndarray, ious: np.ndarray) -> Result:
+    """Add the mean IoU of each category that has test shapes."""
+    result["categories"] = {}
+    for label in np.unique(labels):
+        name, own = classes[label], ious[labels == label]
+        metric = f"miou_{name}" if re.fullmatch(r"[\w-]{1,60}", name) else f"miou.{label}"
+        result["metrics"][metric] = float(own.mean())
+        result["categories"][name] = {"miou": float(own.mean()), "shapes": len(own)}
+    return result

@@ -13,7 +13,7 @@ from ssl3d.models import ModelCard
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """By default the first `points` of a normalised cloud. Fine-tuning's protocols depart from that."""
+    """It takes the first `points` of a normalised cloud, unless a protocol of fine-tuning says otherwise."""
 
     points: int
     farthest_of: int | None = None
@@ -25,7 +25,7 @@ class Preprocessing:
         return cls(card.points, card.head.get("farthest_of"), card.head.get("normalised", True))
 
     def within(self, stored: int) -> "Preprocessing":
-        """For clouds that have only `stored` points."""
+        """Return the same view for clouds that have only `stored` points."""
         among = self.farthest_of and min(self.farthest_of, stored)
         return replace(self, points=min(self.points, stored), farthest_of=among)
 
@@ -39,7 +39,7 @@ class Preprocessing:
         return frozenset({"points"}) if self.normalised else GEOMETRY
 
     def apply(self, batch: Batch, device: torch.device) -> Tensor:
-        """(B, points, 3), on the CPU."""
+        """Return the batch's clouds (B, points, 3) as the network sees them, on the CPU."""
         points = batch["points"]
         if self.farthest_of:
             points = take(points, farthest_points(points.to(device).float(), self.points).cpu())
@@ -47,5 +47,5 @@ class Preprocessing:
 
 
 def denormalised(points: Tensor, batch: Batch) -> Tensor:
-    """Points (B, N, 3) of the batch's clouds at their original size and place, in float64."""
+    """Return the batch's `points` (B, N, 3) at their original size and place, in float64."""
     return points * batch["scale"][:, None, None] + batch["centre"][:, None]

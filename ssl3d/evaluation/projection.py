@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ssl3d.evaluation.features import features_of
-from ssl3d.evaluation.task import Result, Task, Trial
+from ssl3d.evaluation.task import Evaluation, Result, Task
 from ssl3d.training import NotApplicable
 
 _MOST_SHAPES = 10_000
@@ -21,26 +21,32 @@ class Projection(Task):
     def splits(self) -> set[str]:
         return {"train"}
 
-    def run(self, trial: Trial) -> Result:
+    def run(self, evaluation: Evaluation) -> Result:
         from sklearn.metrics import silhouette_score
 
         from ssl3d.evaluation.figures import draw_projection
 
-        shapes = trial.training_shapes().at_most(self.limit or _MOST_SHAPES)
+        shapes = evaluation.training_shapes().at_most(self.limit or _MOST_SHAPES)
         if len(shapes) < _FEWEST_SHAPES or not 1 < len(np.unique(shapes.labels)) < len(shapes):
             raise NotApplicable(
                 f"A projection needs {_FEWEST_SHAPES} training shapes, two classes, and two shapes of one "
                 f"class. Raise the limit, or add shapes to '{self.dataset}'."
             )
-        features = features_of(trial, shapes)
+        features = features_of(evaluation, shapes)
         metrics = {"silhouette": float(silhouette_score(features.astype(float), shapes.labels))}
         for name, title, project in (("tsne", "t-SNE", _tsne), ("umap", "UMAP", _umap)):
-            if self.method in (name, "both"):
+            if self.method in (name, "both") and not evaluation.is_baseline:
                 collapsed = not np.ptp(features, axis=0).any()  # which both methods would turn into NaN
-                plane = np.zeros((len(shapes), 2)) if collapsed else project(features, trial.seed % 2**32)
+                plane = (
+                    np.zeros((len(shapes), 2)) if collapsed else project(features, evaluation.seed % 2**32)
+                )
                 metrics[f"silhouette_{name}"] = float(silhouette_score(plane, shapes.labels))
                 draw_projection(
-                    plane, shapes.labels, trial.classes, title, trial.folder.pictures / f"{name}.png"
+                    plane,
+                    shapes.labels,
+                    evaluation.classes,
+                    title,
+                    evaluation.folder.pictures / f"{name}.png",
                 )
         return {"metrics": metrics, "train_shapes": len(shapes)}
 

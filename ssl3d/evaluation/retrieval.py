@@ -5,7 +5,7 @@ import numpy as np
 from ssl3d.evaluation.features import features_of, most_similar
 from ssl3d.evaluation.metrics import retrieval_scores
 from ssl3d.evaluation.shapes import Shapes, stratified
-from ssl3d.evaluation.task import Result, Task, Trial
+from ssl3d.evaluation.task import Evaluation, Result, Task
 from ssl3d.training import NotApplicable
 
 _QUERIES_SHOWN, _NEIGHBOURS_SHOWN = 6, 5
@@ -16,26 +16,26 @@ class Retrieval(Task):
     def splits(self) -> set[str]:
         return {"test" if self.split == "test" else "train"}
 
-    def run(self, trial: Trial) -> Result:
-        test = trial.test_shapes()
+    def run(self, evaluation: Evaluation) -> Result:
+        test = evaluation.test_shapes()
         if not 1 < len(np.unique(test.labels)) < len(test):
             raise NotApplicable(
                 f"Retrieval needs {self.split} shapes of two classes, and two shapes of one of them. "
                 f"Raise the limit, or add shapes to '{self.dataset}'."
             )
-        features = features_of(trial, test)
-        nearest, average = retrieval_scores(features, test.labels)
-        _draw_neighbours(trial, test, features)
-        metrics = {"nn": float(nearest.mean()), "map": float(average.mean())}
-        return {"metrics": metrics, "test_shapes": len(test), "queries": len(nearest)}
+        features = features_of(evaluation, test)
+        scores = retrieval_scores(features, test.labels)
+        if not evaluation.is_baseline:
+            _draw_neighbours(evaluation, test, features)
+        return evaluation.result(test, scores) | {"queries": int(scores["map"].possible.sum())}
 
 
-def _draw_neighbours(trial: Trial, test: Shapes, features: np.ndarray) -> None:
+def _draw_neighbours(evaluation: Evaluation, test: Shapes, features: np.ndarray) -> None:
     from ssl3d.core.pictures import Panel, draw_clouds
 
     def panel(index: int, role: str = "") -> Panel:
-        (points,) = test.pick(np.array([index])).read({"points"}, trial.points)["points"]
-        return Panel(role + trial.classes[test.labels[index]], points.float())
+        (points,) = test.pick(np.array([index])).read({"points"}, evaluation.points)["points"]
+        return Panel(role + evaluation.classes[test.labels[index]], points.float())
 
     queries = stratified(test.labels, _QUERIES_SHOWN, "pictures")
     neighbours, _ = most_similar(features[queries], features, _NEIGHBOURS_SHOWN + 1)
@@ -43,4 +43,4 @@ def _draw_neighbours(trial: Trial, test: Shapes, features: np.ndarray) -> None:
         [panel(query, "query: "), *map(panel, nearest[nearest != query][:_NEIGHBOURS_SHOWN])]
         for query, nearest in zip(queries, neighbours, strict=True)
     ]
-    draw_clouds(rows, trial.folder.pictures / "neighbours.png")
+    draw_clouds(rows, evaluation.folder.pictures / "neighbours.png")

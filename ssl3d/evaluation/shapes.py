@@ -14,7 +14,7 @@ _CLOUDS_AT_ONCE = 1024
 
 
 def stratified(labels: np.ndarray, count: int, purpose: str) -> np.ndarray:
-    """Ascending indices of `count` shapes: one of each class first, and then in the classes' proportions.
+    """Return ascending indices of `count` shapes: one of each class first, and then in proportion.
 
     A smaller subset for the same `purpose` lies within a larger one.
     """
@@ -34,7 +34,7 @@ class Shapes:
     dataset: Dataset
     splits: tuple[str, ...]
     rows: np.ndarray
-    """Ascending, into the `splits` laid end to end."""
+    """Ascending indices into the `splits`, which are laid end to end."""
     labels: np.ndarray
 
     @classmethod
@@ -46,7 +46,7 @@ class Shapes:
 
     @classmethod
     def unlabelled(cls, dataset: Dataset, splits: Sequence[str]) -> "Shapes":
-        """As if all were of class 0."""
+        """Return all shapes of the `splits`, as if they were of class 0."""
         rows = np.arange(sum(dataset.info.splits[split] for split in splits))
         return cls(dataset, tuple(splits), rows, np.zeros_like(rows))
 
@@ -54,14 +54,14 @@ class Shapes:
         return len(self.rows)
 
     def pick(self, index: np.ndarray) -> "Shapes":
-        """The shapes under a mask, or at ascending indices."""
+        """Return the shapes under a mask, or at ascending indices."""
         return replace(self, rows=self.rows[index], labels=self.labels[index])
 
     def at_most(self, count: int | None) -> "Shapes":
         return self.pick(stratified(self.labels, count, "limit")) if count else self
 
     def fraction(self, share: float, purpose: str) -> "Shapes":
-        """That share of each class, and at least one shape of it."""
+        """Return that share of each class, and at least one shape of it."""
         count = max(round(share * len(self)), len(np.unique(self.labels)))
         return self.pick(stratified(self.labels, count, purpose))
 
@@ -69,7 +69,7 @@ class Shapes:
         return self.pick(~np.isin(self.rows, others.rows))
 
     def blocks(self, fields: Collection[str], points: int) -> Iterator[Batch]:
-        """The shapes in order, each with its first `points` points, in bounded memory."""
+        """Yield the shapes in order, each with its first `points` points, in bounded memory."""
         first = 0
         for split in self.splits:
             count = self.dataset.info.splits[split]
@@ -82,7 +82,7 @@ class Shapes:
                 yield block
 
     def clouds(self, view: Preprocessing, device: torch.device) -> Iterator[torch.Tensor]:
-        """Blocks (n, N, 3) for a network."""
+        """Yield blocks of clouds (n, N, 3) as a network takes them."""
         return (view.apply(block, device) for block in self.blocks(view.fields, view.needs))
 
     def read(self, fields: Collection[str], points: int) -> Batch:

@@ -1,27 +1,32 @@
-"""What all downstream tasks share: their settings, and the trial in which one meets a model."""
+"""What all downstream tasks share: their settings, and the evaluation in which a task meets a model."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ssl3d.core.registry import Component
 from ssl3d.core.settings import Settings
+from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import Dataset, DatasetInfo
+from ssl3d.data import Dataset, DatasetInfo, open_dataset
 from ssl3d.evaluation.shapes import Shapes
 from ssl3d.models import Model
 from ssl3d.runs import Folder
+from ssl3d.runs.shape_scores import ShapeScores, means
 from ssl3d.training import NotApplicable, World
 
 Describe = Callable[[Workspace, str], DatasetInfo]
 Result = dict[str, Any]
-"""`metrics`, and the details that a reader needs to judge them."""
+"""A task's `metrics`, and the details that a reader needs to judge them."""
 
 USUAL_POINTS = 1024
 _HELD_OUT = 0.2
+_SHAPES_PER_KEPT_CLASS = 4
 
 
 class Task(Component):
@@ -36,8 +41,8 @@ class Task(Component):
     """By default the run's."""
 
     @abstractmethod
-    def run(self, trial: "Trial") -> Result:
-        """Called on rank 0 alone, unless the task trains."""
+    def run(self, evaluation: "Evaluation") -> Result:
+        """Score the evaluation's model. Only rank 0 calls this, unless the task trains."""
 
     @property
     def fields(self) -> frozenset[str]:
@@ -54,7 +59,7 @@ class Task(Component):
         return USUAL_POINTS
 
     def source(self, workspace: Workspace, describe: Describe) -> DatasetInfo:
-        """The dataset that is read."""
+        """Return the dataset that is read."""
         return describe(workspace, self.dataset)
 
     def check(self, data: DatasetInfo) -> None:
@@ -62,9 +67,21 @@ class Task(Component):
         if lacking := self.splits - data.splits.keys():
             remedy = "Set split=validation" if "train" in data.splits else "Choose another dataset"
             raise NotApplicable(f"'{data.name}' has no {min(lacking)} split for {self.name}. {remedy}.")
+        if "label" in self.fields and len(data.classes) < 2:
+            raise NotApplicable(
+                f"{self.name} needs two classes, and '{data.name}' has one. Pack a folder for each class."
+            )
+
+    def keeps_few_classes(self, data: DatasetInfo) -> bool:
+        """Tell whether the limit is too low to give every class a shape to learn from and one to test on."""
+        return self.limit is not None and self.limit < len(data.classes) * (1 if self.split == "test" else 2)
+
+    def revisions(self, data: DatasetInfo) -> list[str]:
+        """Name the changes since 0.1.0 that alter the result on `data`. They enter the evaluation's id."""
+        return ["few-classes"] * self.keeps_few_classes(data)
 
     def variant(self, protocol: "Task") -> list[str]:
-        """The words after the task in an evaluation's name: one for each departure from the protocol."""
+        """Return the words after the task in an evaluation's name: its departures from the protocol."""
         return sorted(_departures(self, protocol), key=lambda word: not word.endswith("pct"))
 
 
@@ -90,15 +107,21 @@ def _word(key: str, value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Evaluation:
     """One task, with its points and seed settled, on one model."""
 
     task: Task
     model: Model
-    dataset: Dataset
+    dataset_name: str
     workspace: Workspace
     folder: Folder
     world: World
+    is_baseline: bool = False
+    """Whether the model is a twin or `surfels`, of which only the scores are wanted."""
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return open_dataset(self.workspace, self.dataset_name)
 
     @property
     def points(self) -> int:
@@ -115,9 +138,14 @@ class Trial:
         return self.dataset.info.classes or ["shape"]
 
     def shapes(self, *splits: str) -> Shapes:
-        """Those of `splits` that the dataset has, within the limit."""
-        present = [split for split in splits if split in self.dataset.info.splits]
-        return Shapes.of(self.dataset, present).at_most(self.task.limit)
+        """Return the shapes of those `splits` that the dataset has, within the limit."""
+        data, limit = self.dataset.info, self.task.limit
+        shapes = Shapes.of(self.dataset, [split for split in splits if split in data.splits])
+        if limit and self.task.keeps_few_classes(data):
+            sizes = np.bincount(self.dataset.labels("train" if "train" in data.splits else "test"))
+            largest = (-sizes).argsort(kind="stable")[: max(2, limit // _SHAPES_PER_KEPT_CLASS)]
+            shapes = shapes.pick(np.isin(shapes.labels, largest))
+        return shapes.at_most(limit)
 
     def training_shapes(self) -> Shapes:
         known = self.shapes("train", "val")
@@ -133,3 +161,26 @@ class Trial:
                 "Raise the limit, or add shapes."
             )
         return held_out
+
+    def taught_shapes(self, fewest_classes: int = 2) -> tuple[Shapes, Shapes]:
+        """Return the training shapes, and the test shapes of their classes: no other could be got right."""
+        train, test = self.training_shapes(), self.test_shapes()
+        test = test.pick(np.isin(test.labels, train.labels))
+        if (shared := len(np.unique(test.labels))) < fewest_classes:
+            raise NotApplicable(
+                f"{self.task.name} needs {'two classes' if fewest_classes > 1 else 'a class'} with both "
+                f"training and {self.task.split} shapes, and '{self.task.dataset}' has {shared}. "
+                "Give each class shapes in both splits, or raise the limit."
+            )
+        return train, test
+
+    def result(self, test: Shapes, scores: Mapping[str, ShapeScores]) -> Result:
+        """Return the result for `scores` on `test`. It notes the test shapes that were left out."""
+        result: Result = {"metrics": means(scores), "test_shapes": len(test)}
+        if left_out := self.test_shapes().without(test):
+            names = ", ".join(self.classes[label] for label in np.unique(left_out.labels)[:5])
+            result["notes"] = [
+                f"Left out {counted(len(left_out), 'test shape')} without a label that training taught, "
+                f"of: {names}."
+            ]
+        return result | {"by_shape": dict(scores), "tested": (list(test.splits), test.rows)}

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from ssl3d import training
 from ssl3d.core.settings import Unhashed
 from ssl3d.data import Batch, InMemory
-from ssl3d.evaluation.task import Task, Trial
+from ssl3d.evaluation.task import Evaluation, Task
 from ssl3d.pretexts import Objective
 from ssl3d.runs import Folder
 from ssl3d.training import EngineSettings, TrainSettings
@@ -35,9 +35,11 @@ class TrainingTask(Task):
         # Epochs become steps only when the shapes have been chosen, which planning does not wait for.
         return super().identity() | {"epochs": self.train.epochs}
 
-    def fit(self, trial: Trial, objective: Objective, shapes: Batch, folder: Folder, seed: int) -> None:
+    def fit(
+        self, evaluation: Evaluation, objective: Objective, shapes: Batch, folder: Folder, seed: int
+    ) -> None:
         source = InMemory(shapes)
         settings = self.train.resolved(source.size)
         training.train(
-            objective, source, settings, engine=self.engine, seed=seed, folder=folder, world=trial.world
+            objective, source, settings, engine=self.engine, seed=seed, folder=folder, world=evaluation.world
         )

@@ -16,7 +16,7 @@ K = TypeVar("K", bound=Hashable)
 class Label(NamedTuple):
     name: str
     settings: str = ""
-    """Those that tell it from its namesakes."""
+    """The settings that tell it from its namesakes."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.settings})" if self.settings else self.name
@@ -42,6 +42,17 @@ class Arm:
         return self.pretext.name == "none"
 
     @property
+    def names(self) -> tuple[str, str, str]:
+        """The encoder, pretext and dataset. Arms that share them are settings of one method."""
+        return self.encoder.name, self.pretext.name, self.dataset
+
+    @property
+    def differences(self) -> str:
+        """All settings that tell it from other arms."""
+        told = self.encoder.settings, self.pretext.settings, self.variant.replace("encoder.", "")
+        return ", ".join(filter(None, told))
+
+    @property
     def method(self) -> Label:
         return Label("untrained" if self.is_control else self.pretext.name, self.pretext.settings).plus(
             self.variant
@@ -52,7 +63,7 @@ class Arm:
 
 
 def form_arms(runs: list[Outcome]) -> list[Arm]:
-    """Each with its control, where that is among the `runs`."""
+    """Group the runs into arms, and give each arm its control where that is among them."""
     arms: dict[str, Arm] = {}
     for run in runs:
         record = run.record
@@ -85,7 +96,7 @@ def _label(arms: list[Arm]) -> None:
 def _differences(
     arms: list[Arm], alike: Callable[[Arm], Hashable], prefix: str, but: str = ""
 ) -> Iterable[tuple[Arm, str]]:
-    """Each arm, with its values of those settings under `prefix` that vary among the arms `alike`."""
+    """Yield each arm with its values of the settings under `prefix` that vary among the arms `alike`."""
     for group in grouped(arms, alike).values():
         keys = {key: None for arm in group for key in arm.settings if key.startswith(prefix) and key != but}
         varying = [key for key in keys if len({str(arm.settings.get(key)) for arm in group}) > 1]

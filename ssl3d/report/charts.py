@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ssl3d.report.noise import Sample
+from ssl3d.report.intervals import Sample
 
 LEFT, RIGHT, TOP, BOTTOM = 38, 288, 8, 168
 Curve = Mapping[float, Sample]
@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """In the chart's own coordinates, with the ends of one deviation."""
+    """A point in the chart's own coordinates, with the ends of one deviation."""
 
     x: float
     y: float
@@ -68,7 +68,7 @@ class Sheet:
         return lambda x: _place(warp(x), min(places), max(places), LEFT + 8, RIGHT - 8)
 
     def x_ticks(self, lines: list[Line]) -> list[tuple[float, str]]:
-        """At measured values, as many as there is room for."""
+        """Return ticks at measured values, as many as there is room for."""
         place, short = self._x(lines), EngFormatter(sep="")
         ticks: list[tuple[float, str]] = []
         for x in sorted({x for line in lines for x in line.curve}, reverse=True):

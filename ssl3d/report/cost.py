@@ -19,7 +19,7 @@ class ArmCost(NamedTuple):
     hardware: str
     runs: int
     hours: float
-    """Of one run, on average."""
+    """The mean hours of one run."""
     clouds_per_second: float
 
 

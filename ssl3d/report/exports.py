@@ -3,15 +3,20 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from ssl3d.core.spreadsheets import as_text
+from ssl3d.report.intervals import Interval
 from ssl3d.report.tables import Cell, Table
+from ssl3d.runs.shape_scores import SURFELS
 
-_COLUMNS = (
+_SCORE_COLUMNS = (
     "evaluation,metric,encoder,pretext,dataset,variant,steps,batch_size,mean,deviation,seeds,"
-    "gain,gain_margin,gain_pairs,within_noise,collapsed,thesis,thesis_table,runs"
+    "gain,gain_margin,gain_pairs,within_noise,collapsed,thesis,thesis_table,runs,"
+    "twin,floor,clears_floor,validation,chosen,leader,whole_split_mean,unseen_shapes,seen_shapes"
 )
+_EFFECT_COLUMNS = "evaluation,metric,axis,level,effect,margin,seeds,within_noise"
 _TEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -21,91 +26,151 @@ _TEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "\n": " ",
 }
-_TEX_KEY = (
-    r"Mean $\pm$ deviation over $n$ seeds, and the gain over the untrained control. "
-    r"$\approx$: within noise (paired $t$-test, 95\%). $\dagger$: collapsed."
-)
 
 
-def as_csv(tables: Iterable[Table]) -> str:
-    """One line for each cell, with scores as fractions."""
+def scores_csv(tables: Iterable[Table]) -> str:
+    """Return a line for each cell, with scores as fractions."""
+    return _as_csv(_SCORE_COLUMNS, ((table, line) for table in tables for line in _score_lines(table)))
+
+
+def effects_csv(tables: Iterable[Table]) -> str:
+    """Return a line for each level of each axis, with effects as fractions."""
+    lines = (
+        (table, {"axis": axis, "level": level, "effect": x.mean, "within_noise": x.is_noise} | x._asdict())
+        for table in tables
+        for axis, level, x in table.effects
+    )
+    return _as_csv(_EFFECT_COLUMNS, lines)
+
+
+def _as_csv(columns: str, lines: Iterable[tuple[Table, Mapping[str, Any]]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(_COLUMNS.split(","))
-    for table in tables:
-        for arm, cell in table.cells.items():
-            if cell.sample:
-                seeds = table.evaluation.scores(arm, table.metric)
-                names = (
-                    table.evaluation.title,
-                    table.metric,
-                    arm.encoder,
-                    arm.pretext,
-                    arm.dataset,
-                    arm.variant,
-                )
-                writer.writerow(
-                    [
-                        *(as_text(str(name)) for name in names),
-                        *(
-                            None if arm.is_control else arm.settings.get(f"train.{x}")
-                            for x in ("steps", "batch_size")
-                        ),
-                        *cell.sample,
-                        *([*cell.gain, cell.gain.is_noise] if cell.gain else [None] * 4),
-                        cell.collapsed,
-                        *(reversed(cell.thesis) if cell.thesis else [None] * 2),
-                        " ".join(f"runs/{arm.runs[seed].folder.path.name}" for seed in sorted(seeds)),
-                    ]
-                )
+    writer = csv.DictWriter(text, columns.split(","), extrasaction="ignore")
+    writer.writeheader()
+    for table, line in lines:
+        whole = {"evaluation": table.protocol.title, "metric": table.metric, **line}
+        writer.writerow({key: as_text(x) if isinstance(x, str) else x for key, x in whole.items()})
     return text.getvalue()
 
 
+def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
+    shared = {
+        "floor": table.floor and table.floor.sample.mean,
+        "unseen_shapes": table.leak.unseen if table.leak and table.leak.is_avoided else None,
+    }
+    swept = {arm: (x, arm is sweep.chosen) for sweep in table.sweeps for arm, x in sweep.validation.items()}
+    for arm, cell in table.cells.items():
+        if not (cell.sample and cell.whole):
+            continue
+        line = shared | cell.sample._asdict() | {"collapsed": cell.collapsed, "leader": cell is table.leader}
+        line |= {"encoder": str(arm.encoder), "pretext": str(arm.pretext), "dataset": arm.dataset}
+        line |= {"variant": ", ".join(filter(None, [arm.variant, table.protocol.choices.get(arm)]))}
+        line |= {"whole_split_mean": cell.whole.mean, "seen_shapes": cell.seen}
+        line |= {
+            "twin": cell.twin and cell.twin.mean,
+            "clears_floor": cell.over_floor and cell.over_floor.is_positive,
+        }
+        seeds = sorted(table.protocol.scores(arm, table.metric))
+        line["runs"] = " ".join(f"runs/{arm.runs[seed].folder.path.name}" for seed in seeds)
+        if not arm.is_control:
+            line |= {key: arm.settings.get(f"train.{key}") for key in ("steps", "batch_size")}
+        if gain := cell.gain:
+            line |= {"gain": gain.mean, "gain_margin": gain.margin, "gain_pairs": gain.seeds}
+            line["within_noise"] = gain.is_noise
+        if cell.thesis:
+            line |= {"thesis": cell.thesis.score, "thesis_table": cell.thesis.table}
+        if arm in swept:
+            validation, is_chosen = swept[arm]
+            line |= {"validation": validation and validation.mean, "chosen": is_chosen}
+        yield line
+    if table.surfels and not any(arm.encoder.name == SURFELS for arm in table.cells):
+        yield shared | table.surfels._asdict() | {"encoder": SURFELS, "pretext": "none", "dataset": "none"}
+
+
 def as_latex(tables: Iterable[Table]) -> str:
-    return "% Needs \\usepackage{adjustbox,booktabs}\n" + "".join(map(_latex_table, tables))
+    parts = (part for table in tables for part in (_score_table(table), _effect_table(table)))
+    return "% Needs \\usepackage{adjustbox,booktabs}\n" + "".join(parts)
 
 
-def _latex_table(table: Table) -> str:
-    def line(*cells: str) -> str:
-        return " & ".join(f"{{{cell}}}" for cell in cells) + r" \\"  # or a leading [ would be an option of \\
-
-    lines = [
-        r"\begin{table}\centering\small",
-        rf"\caption{{{_tex(table.evaluation.title)}: {_tex(table.metric)}. {_TEX_KEY}}}",
-        rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', f'{table.evaluation.title} {table.metric}')}}}",
-        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.9\textheight}",
-        rf"\begin{{tabular}}{{ll{'c' * (1 + len(table.columns))}}}",
-        r"\toprule",
-        line("Data", "Encoder", "untrained", *map(_tex, table.columns)),
-    ]
+def _score_table(table: Table) -> str:
+    lines = [_line("Data", "Encoder", "untrained", *map(_tex, table.columns))]
     for dataset, rows in table.groups.items():
         lines.append(r"\midrule")
         for row in rows:
-            controls = (
-                _latex_cell(table, x) + _tex(x.arm.variant and f" ({x.arm.variant})") for x in row.controls
-            )
-            cells = (_latex_cell(table, row.cells.get(column)) for column in table.columns)
-            lines.append(line(_tex(dataset), _tex(row.label), " / ".join(controls) or "--", *cells))
-    return (
-        "\n"
-        + "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"])
-        + "\n"
-    )
+            controls = " / ".join(_cell(table, cell) for cell in row.controls) or "--"
+            cells = (_cell(table, row.cells.get(column)) for column in table.columns)
+            lines.append(_line(_tex(dataset), _tex(row.label), controls, *cells))
+    return _float(table, "", " ".join(_key(table)), "ll" + "c" * (1 + len(table.columns)), lines)
 
 
-def _latex_cell(table: Table, cell: Cell | None) -> str:
-    if not (cell and cell.sample):
+def _key(table: Table) -> Iterator[str]:
+    baseline = "run's untrained twin" if table.protocol.example.is_frozen else "from-scratch control"
+    yield rf"Mean $\pm$ deviation over $n$ seeds, and the gain over the {baseline}."
+    yield r"$\approx$: within noise (95\%, corrected for the number of cells)."
+    if any(cell.sample and cell.sample.seeds == 1 for cell in table.scored):
+        yield "One seed ranks models, not methods."
+    if any(cell.collapsed for cell in table.scored):
+        yield r"$\dagger$: collapsed."
+    if table.floor:
+        yield rf"$\downarrow$: does not clear the floor of {table.text(table.floor.sample.mean)}"
+        yield f"({_tex(table.floor.name)})."
+    if table.chosen or table.protocol.choices:
+        yield "Settings were chosen on validation shapes."
+    if table.leak and table.leak.is_avoided:
+        yield f"Scores are on the {table.leak.unseen} of {table.leak.shapes} shapes that no run has seen,"
+        yield "and in square brackets on all."
+    elif table.leak:
+        yield r"$\ast$: pretrained on test shapes."
+
+
+def _cell(table: Table, cell: Cell | None) -> str:
+    if not (cell and cell.sample and cell.whole):
         return "--"
     mean, deviation, seeds = cell.sample
-    text = rf"\mathbf{{{table.text(mean)}}}" if cell is table.best else table.text(mean)
-    text += r"^\dagger" if cell.collapsed else ""
+    is_avoided = table.leak and table.leak.is_avoided
+    marks = r"\dagger " * bool(cell.collapsed) + r"\ast " * bool(cell.seen and not is_avoided)
+    marks += r"\downarrow" if cell.over_floor and not cell.over_floor.is_positive else ""
+    text = rf"\mathbf{{{table.text(mean)}}}" if cell is table.leader else table.text(mean)
+    text += f"^{{{marks}}}" if marks else ""
     text += "" if deviation is None else rf" \pm {table.text(deviation)}"
-    gain = (
-        (r",\ \approx" if cell.gain.is_noise else r",\ ") + f"{{{table.text(cell.gain.mean, '+')}}}"
-        if cell.gain
-        else ""
-    )
-    return rf"${text}$ {{\scriptsize $(n{{=}}{seeds}{gain})$}}"
+    text += rf"\ [{table.text(cell.whole.mean)}]" if is_avoided else ""
+    gain = rf",\ {_signed(table, cell.gain)}" if cell.gain else ""
+    remark = _tex(table.remark(cell.arm))
+    return rf"${text}$ {{\scriptsize $(n{{=}}{seeds}{gain})${remark and ' '}{remark}}}"
+
+
+def _effect_table(table: Table) -> str:
+    if not table.effects:
+        return ""
+    lines = [_line("Axis", "Level", "Effect"), r"\midrule"]
+    for axis, level, interval in table.effects:
+        margin = "" if interval.margin is None else rf" \pm {table.text(interval.margin)}"
+        lines.append(_line(axis, _tex(level), f"${_signed(table, interval)}{margin}$"))
+    key = r"Each level against the mean of its axis, averaged over the other axes, with its 95\% interval."
+    return _float(table, " effects", key, "llr", lines)
+
+
+def _signed(table: Table, interval: Interval) -> str:
+    return r"\approx" * interval.is_noise + f"{{{table.text(interval.mean, '+')}}}"
+
+
+def _float(table: Table, suffix: str, key: str, alignment: str, lines: list[str]) -> str:
+    title = f"{table.protocol.title}: {table.metric}{suffix}"
+    opening = [
+        r"\begin{table}\centering\small",
+        rf"\caption{{{_tex(title)}. {key}}}",
+        rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', title)}}}",
+        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.9\textheight}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+    ]
+    closing = [r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"]
+    return "\n".join(["", *opening, *lines, *closing, ""])
+
+
+def _line(*cells: str) -> str:
+    # Without the braces, a leading [ would be an option of the line break before it.
+    return " & ".join(f"{{{cell}}}" for cell in cells) + r" \\"
 
 
 def _tex(text: object) -> str:

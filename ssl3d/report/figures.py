@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ssl3d.report.arms import Arm, grouped
 from ssl3d.report.charts import Line, Sheet
-from ssl3d.report.noise import Sample
+from ssl3d.report.intervals import Sample
 from ssl3d.report.study import Study
 from ssl3d.report.tables import Table
 from ssl3d.runs.outcomes import Outcome, noting
@@ -17,7 +17,7 @@ PROBE = "probe/linear_accuracy"
 
 
 def against_size(table: Table) -> Sheet | None:
-    """A chart for each encoder and family of datasets, such as simpleshape-1k and simpleshape-10k."""
+    """Return a chart for each encoder and family of datasets, such as simpleshape-1k and simpleshape-10k."""
     samples = {arm: cell.sample for arm, cell in table.cells.items() if cell.sample}
     sized = [arm for arm in samples if arm.settings.get("data.shapes")]
     charts = {}
@@ -39,25 +39,25 @@ def against_size(table: Table) -> Sheet | None:
                     for name, of in methods.items()
                 ),
             ]
-    title = f"{table.evaluation.title}: {table.metric}"
+    title = f"{table.protocol.title}: {table.metric}"
     return (
         Sheet(title, "pretraining shapes", charts, True, 100 if table.is_percent else 1) if charts else None
     )
 
 
 def against_labels(tables: list[Table]) -> Iterator[Sheet]:
-    """A sheet for each task that was run with several fractions of the labels."""
+    """Yield a sheet for each task that was run with several fractions of the labels."""
 
     def task(table: Table) -> tuple[str, str]:
-        name = re.sub(r"-[\d.]+pct", "", table.evaluation.title)
-        return f"{name}: {table.metric}", table.evaluation.example.result.get("fingerprint", "")
+        name = re.sub(r"-[\d.]+pct", "", table.protocol.title)
+        return f"{name}: {table.metric}", table.protocol.example.result.get("fingerprint", "")
 
     for (title, _), fractions in grouped(tables, task).items():
         if len(fractions) < 2:
             continue
         curves: dict[Arm, dict[float, Sample]] = defaultdict(dict)
         for table in fractions:
-            percent = 100 * table.evaluation.example.record.settings.get("labels", 1)
+            percent = 100 * table.protocol.example.record.settings.get("labels", 1)
             for arm, cell in table.cells.items():
                 if cell.sample:
                     curves[arm][percent] = cell.sample
@@ -99,9 +99,9 @@ class Picture(NamedTuple):
     source: str
 
 
-def pictures_of_best(table: Table, problems: list[str]) -> list[Picture]:
-    """Of the best arm and its control, at the best arm's lowest seed."""
-    done, best = table.evaluation.done, table.best.arm
+def pictures_of_leader(table: Table, problems: list[str]) -> list[Picture]:
+    """Return the pictures of the leader and of its control, at the leader's lowest seed."""
+    done, best = table.protocol.done, table.example.arm
     seed = min(done[best])
     arms = [arm for arm in (best, best.control) if arm and seed in done.get(arm, {})]
     return [
@@ -110,7 +110,7 @@ def pictures_of_best(table: Table, problems: list[str]) -> list[Picture]:
 
 
 def pictures_of_pretexts(study: Study) -> list[Picture]:
-    """Of one run for each pretext."""
+    """Return the picture of one run for each pretext."""
     runs = {arm.pretext.name: run for arm in reversed(study.arms) for run in arm.runs.values() if run.result}
     return [x for _, run in sorted(runs.items()) for x in _pictures(run, run.record.name, study.problems)]
 

@@ -1,7 +1,7 @@
 """What a report is about: the arms, their evaluations, and the work that is still lacking."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ssl3d.core.errors import BadInput
@@ -10,11 +10,12 @@ from ssl3d.report.arms import Arm, Label, form_arms, grouped
 from ssl3d.runs import Folder, all_runs
 from ssl3d.runs.ablations import ListedRun, Listing, read_listing
 from ssl3d.runs.outcomes import Outcome, read_evaluations, read_outcome
+from ssl3d.runs.shape_scores import FILE, SURFELS, TWIN
 
 
 @dataclass(eq=False)
-class Evaluation:
-    """One protocol on one dataset, with what each arm and seed scored."""
+class Protocol:
+    """One task with its settings on one dataset, and what each arm and seed scored."""
 
     name: str
     done: dict[Arm, dict[int, Outcome]] = field(default_factory=lambda: defaultdict(dict))
@@ -22,6 +23,10 @@ class Evaluation:
     """The states of the seeds that have no score yet."""
     packing: str = ""
     """The dataset's fingerprint, where its name has stood for different data."""
+    validation: "Protocol | None" = None
+    """The same protocol on validation shapes."""
+    choices: dict[Arm, str] = field(default_factory=dict)
+    """The task's own settings that validation chose for each arm, where those were swept."""
 
     @property
     def title(self) -> str:
@@ -30,6 +35,23 @@ class Evaluation:
     @property
     def example(self) -> Outcome:
         return next(outcome for seeds in self.done.values() for outcome in seeds.values())
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for seeds in self.done.values() for outcome in seeds.values()]
+
+    @property
+    def is_validation(self) -> bool:
+        return self.example.record.settings.get("split") == "validation"
+
+    @property
+    def reads_test_shapes(self) -> bool:
+        return not self.is_validation and self.example.record.settings["task"] != "projection"
+
+    @property
+    def notes(self) -> list[str]:
+        """What the evaluations had to say about their scores."""
+        return list(dict.fromkeys(note for x in self.outcomes for note in x.result.get("notes", [])))
 
     def scores(self, arm: Arm | None, metric: str) -> dict[int, float]:
         seeds = self.done.get(arm, {}) if arm else {}
@@ -48,7 +70,7 @@ class Gap(NamedTuple):
 class Study:
     expected_runs: int
     arms: list[Arm] = field(default_factory=list)
-    evaluations: list[Evaluation] = field(default_factory=list)
+    protocols: list[Protocol] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -58,8 +80,22 @@ class Study:
 
     @property
     def evaluated(self) -> list[Outcome]:
+        return [outcome for protocol in self.protocols for outcome in protocol.outcomes]
+
+    @property
+    def to_rescore(self) -> list[Outcome]:
+        """The finished evaluations that lack their twin, their floor or their scores by shape."""
+
+        def is_complete(arm: Arm, outcome: Outcome) -> bool:
+            has_baselines = outcome.baseline(SURFELS) and (arm.is_control or outcome.baseline(TWIN))
+            return bool(has_baselines or not outcome.is_frozen) and (outcome.folder.path / FILE).exists()
+
         return [
-            x for evaluation in self.evaluations for seeds in evaluation.done.values() for x in seeds.values()
+            outcome
+            for protocol in self.protocols
+            for arm, seeds in protocol.done.items()
+            for outcome in seeds.values()
+            if not is_complete(arm, outcome)
         ]
 
 
@@ -69,7 +105,7 @@ class _Member(NamedTuple):
     evaluations: dict[str, Outcome]
 
     def unfinished(self) -> dict[str, str]:
-        """The state of each evaluation that has no result."""
+        """Return the state of each evaluation that has no result."""
         states = {x.name: "planned" for x in self.listed.evaluations}
         states |= {name: outcome.state for name, outcome in self.evaluations.items()}
         return {name: state for name, state in states.items() if state != "done"}
@@ -101,15 +137,16 @@ def read_study(workspace: Workspace, ablation: str | None) -> Study:
     study.gaps += [Gap(x.name, "waiting", x.reason) for x in listing.waiting]
     study.gaps += [Gap(x.name, "not applicable", x.reason) for x in listing.not_applicable]
     study.arms = form_arms([member.run for member in members])
-    study.evaluations = _collect(members, study.arms)
-    if study.evaluations and not any(arm.is_control for arm in study.arms):
+    study.protocols = _collect(members, study.arms)
+    trains = any(not protocol.example.is_frozen for protocol in study.protocols)
+    if trains and not any(arm.is_control for arm in study.arms):
         study.gaps.append(
-            Gap("The untrained control", "not asked for", "Add `none` to the pretexts to see gains.")
+            Gap("The from-scratch control", "not asked for", "Add `none` to the pretexts to see gains.")
         )
     if ablation:  # a shared control also carries the evaluations of other ablations
         asked = {x.name for listed in listing.runs for x in listed.evaluations}
-        study.evaluations = [
-            x for x in study.evaluations if x.name in asked or not all(arm.is_control for arm in x.done)
+        study.protocols = [
+            x for x in study.protocols if x.name in asked or not all(arm.is_control for arm in x.done)
         ]
     return study
 
@@ -121,10 +158,10 @@ def _all_runs(workspace: Workspace) -> Listing:
     return Listing(name="", runs=runs)
 
 
-def _collect(members: list[_Member], arms: list[Arm]) -> list[Evaluation]:
-    """The evaluations that some run has finished, with the probes first."""
+def _collect(members: list[_Member], arms: list[Arm]) -> list[Protocol]:
+    """Return the protocols under which some run has been scored, with the probes first."""
     places = {run.folder: (arm, seed) for arm in arms for seed, run in arm.runs.items()}
-    packings: dict[str, dict[str, Evaluation]] = defaultdict(dict)
+    packings: dict[str, dict[str, Protocol]] = defaultdict(dict)
     lacking: dict[str, dict[Arm, list[str]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
         if member.run.folder not in places:  # a copy of another run's folder
@@ -132,13 +169,20 @@ def _collect(members: list[_Member], arms: list[Arm]) -> list[Evaluation]:
         arm, seed = places[member.run.folder]
         for name, outcome in member.evaluations.items():
             if outcome.result:
-                packing = str(outcome.result.get("fingerprint", ""))
-                packings[name].setdefault(packing, Evaluation(name)).done[arm][seed] = outcome
+                packing = ", ".join(
+                    [str(outcome.result.get("fingerprint", "")), *outcome.result.get("revisions", [])]
+                )
+                packings[name].setdefault(packing, Protocol(name)).done[arm][seed] = outcome
         for name, state in member.unfinished().items():
             lacking[name][arm].append("failed" if member.run.state == "failed" else state)
     names = sorted(packings, key=lambda name: ("/probe" not in name, name))
-    return [
-        replace(evaluation, lacking=lacking[name], packing=packing if len(packings[name]) > 1 else "")
-        for name in names
-        for packing, evaluation in packings[name].items()
-    ]
+    for name in names:
+        for packing, protocol in packings[name].items():
+            protocol.lacking, protocol.packing = lacking[name], packing if len(packings[name]) > 1 else ""
+            if protocol.is_validation:
+                dataset, _, task = name.rpartition("/")
+                tested = packings.get(f"{dataset}/{task.replace('-validation', '')}", {})
+                # The packings differ where few-shot learning is tested on the published folds.
+                for partner in [tested[packing]] if packing in tested else tested.values():
+                    partner.validation = protocol if packing in tested else partner.validation or protocol
+    return [protocol for name in names for protocol in packings[name].values()]

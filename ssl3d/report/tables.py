@@ -1,96 +1,155 @@
-"""Encoder × pretext tables, one for each evaluation and metric."""
+"""Encoder × pretext tables, one for each protocol and metric, and what can be concluded from them."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from ssl3d.report.arms import Arm, Label, grouped
-from ssl3d.report.noise import Gain, Sample, paired_gain
-from ssl3d.report.study import Evaluation
+from ssl3d.report.effects import Effect, effects
+from ssl3d.report.intervals import Contrast, Interval, Sample, Scores, difference, intervals
+from ssl3d.report.scoring import Leak, Scoring
+from ssl3d.report.study import Protocol, Study
+from ssl3d.report.sweeps import Sweep, sweeps_among, tuned_protocols
 from ssl3d.report.theses import Published, published
+from ssl3d.runs.shape_scores import MODEL, SURFELS, TWIN
 
-_DETAILS = ("miou_", "silhouette_", "accuracy_std")
+RISK = 0.05
+"""The chance that any interval of one kind, anywhere in a report, misses its truth."""
+_DETAILS = ("miou_", "miou.", "iou_", "silhouette_", "accuracy_std")
 
 
-class Cell(NamedTuple):
+@dataclass(eq=False)
+class Cell:
     arm: Arm
-    sample: Sample | None
-    """None while no seed has a score."""
-    gain: Gain | None
-    """Over the arm's own control."""
     lacking: list[str]
-    collapsed: int
-    thesis: Published | None
+    """The states of the seeds that have no score yet."""
+    sample: Sample | None = None
+    """It is None while no seed has a score."""
+    whole: Sample | None = None
+    """The score on the whole test split, which differs where leaked shapes are left out."""
+    twin: Sample | None = None
+    gain: Interval | None = None
+    """It is over the twin in a frozen task, and over the from-scratch control in any other."""
+    over_floor: Interval | None = None
+    seen: int = 0
+    """The number of test shapes that were in the arm's pretraining data."""
+    collapsed: int = 0
+    thesis: Published | None = None
 
 
 class Row(NamedTuple):
     label: Label
     controls: list[Cell]
-    """Several where the pretexts pool differently, or see different numbers of points."""
+    """There are several where the pretexts pool differently, or see different numbers of points."""
     cells: dict[Label, Cell]
 
 
-@dataclass(frozen=True)
+class Floor(NamedTuple):
+    """The best score that needs no training."""
+
+    name: str
+    sample: Sample
+
+
+@dataclass(eq=False)
 class Table:
-    evaluation: Evaluation
+    """It keeps the conclusions, and none of the scores by shape that they rest on."""
+
+    protocol: Protocol
     metric: str
+    leak: Leak | None
+    cells: dict[Arm, Cell] = field(default_factory=dict)
+    sweeps: list[Sweep] = field(default_factory=list)
+    floor: Floor | None = None
+    surfels: Sample | None = None
+    leader: Cell | None = None
+    """The highest cell, unless it is one of a method's settings that validation has not chosen among."""
+    leads: dict[Arm, Interval] = field(default_factory=dict)
+    """How far the leader is ahead of each other cell."""
+    effects: list[Effect] = field(default_factory=list)
 
     @cached_property
-    def cells(self) -> dict[Arm, Cell]:
-        return {arm: self._cell(arm) for arm in [*self.evaluation.done, *self.evaluation.lacking]}
+    def shown(self) -> list[Arm]:
+        """The arms in the table itself, with their controls. Validation has passed over the others."""
+        passed_over = {arm for x in self.sweeps if x.chosen for arm in x.validation if arm is not x.chosen}
+        kept = [arm for arm in _own_rows(self.cells) if arm not in passed_over]
+        return list(dict.fromkeys([*kept, *(arm.control for arm in kept if arm.control in self.cells)]))
 
-    def _cell(self, arm: Arm) -> Cell:
-        evaluation = self.evaluation
-        scores, lacking = evaluation.scores(arm, self.metric), evaluation.lacking.get(arm, [])
-        if not scores:
-            return Cell(arm, None, None, lacking, 0, None)
-        gain = paired_gain(scores, evaluation.scores(arm.control, self.metric))
-        collapsed = sum(bool(arm.runs[seed].result.get("collapsed")) for seed in scores)
-        thesis = published(arm, evaluation.done[arm][min(scores)], self.metric)
-        return Cell(arm, Sample.of(scores.values()), gain, lacking, collapsed, thesis)
+    @cached_property
+    def scored(self) -> list[Cell]:
+        return [self.cells[arm] for arm in self.shown if self.cells[arm].sample]
+
+    @cached_property
+    def pretrained(self) -> list[Cell]:
+        return [cell for cell in self.scored if not cell.arm.is_control]
+
+    @cached_property
+    def undecided(self) -> set[Arm]:
+        """The arms of the sweeps that lack validation scores, and controls that differ because those do."""
+        arms = {arm for sweep in self.sweeps if not sweep.chosen for arm in sweep.validation}
+        decided = {arm.control for arm in self.shown if arm not in arms}
+        return arms | {
+            x.control for x in arms if x.control and x.control not in decided and x.encoder.settings
+        }
+
+    @cached_property
+    def chosen(self) -> set[Arm]:
+        return {sweep.chosen for sweep in self.sweeps if sweep.chosen}
+
+    @cached_property
+    def _namesakes(self) -> Counter[tuple[str, str, str]]:
+        return Counter(arm.names for arm in _own_rows(self.shown))
+
+    def place(self, arm: Arm) -> tuple[Label, Label]:
+        """Return an arm's row and column. They name its settings only where it has a namesake."""
+        if self._namesakes[arm.names] > 1:
+            return arm.encoder.plus(arm.variant), arm.pretext
+        return Label(arm.encoder.name), Label(arm.pretext.name)
+
+    def remark(self, arm: Arm) -> str:
+        """Return the settings that tell an arm from others, unless its row and column name them."""
+        told = "" if self._namesakes[arm.names] > 1 and not arm.is_control else arm.differences
+        return ", ".join(filter(None, [told, self.protocol.choices.get(arm)]))
 
     @cached_property
     def columns(self) -> list[Label]:
-        return sorted({arm.pretext for arm in self.cells if not arm.is_control})
+        return sorted({self.place(arm)[1] for arm in self.shown if not arm.is_control})
 
     @cached_property
     def groups(self) -> dict[str, list[Row]]:
         """The rows for each pretraining dataset, from the smallest to the largest."""
-        trained = [arm for arm in self.cells if not arm.is_control]
-        paired = {arm.control for arm in trained}
-        arms = trained + [arm for arm in self.cells if arm.is_control and arm not in paired]
-        arms.sort(
-            key=lambda arm: (arm.is_control, arm.settings.get("data.shapes") or 0, arm.dataset, arm.encoder)
-        )
+        arms = _own_rows(self.shown)
+        arms.sort(key=lambda x: (x.is_control, x.settings.get("data.shapes") or 0, x.dataset, x.encoder))
         return {
-            dataset: [
-                self._row(*row) for row in grouped(members, lambda x: x.encoder.plus(x.variant)).items()
-            ]
+            dataset: [self._row(*row) for row in grouped(members, lambda arm: self.place(arm)[0]).items()]
             for dataset, members in grouped(arms, lambda arm: arm.dataset).items()
         }
 
     def _row(self, label: Label, arms: list[Arm]) -> Row:
         controls = {arm if arm.is_control else arm.control for arm in arms}
-        shown = sorted(
-            (self.cells[arm] for arm in controls if arm in self.cells), key=lambda x: x.arm.variant
-        )
-        return Row(label, shown, {arm.pretext: self.cells[arm] for arm in arms if not arm.is_control})
+        shown = sorted((self.cells[x] for x in controls if x in self.cells), key=lambda x: str(x.arm))
+        return Row(label, shown, {self.place(arm)[1]: self.cells[arm] for arm in arms if not arm.is_control})
 
-    @cached_property
-    def best(self) -> Cell:
-        return max(self.cells.values(), key=lambda cell: cell.sample.mean if cell.sample else -float("inf"))
+    @property
+    def example(self) -> Cell:
+        """The cell whose pictures and details are shown."""
+        return self.leader or next(cell for cell in self.cells.values() if cell.sample)
 
-    @cached_property
+    @property
     def rivals(self) -> list[Arm]:
-        """The arms that the seeds cannot tell from the best."""
-        best = self.evaluation.scores(self.best.arm, self.metric)
-        others = [arm for arm, cell in self.cells.items() if cell.sample and arm is not self.best.arm]
-        leads = {arm: paired_gain(best, self.evaluation.scores(arm, self.metric)) for arm in others}
-        return [arm for arm, lead in leads.items() if lead is None or lead.is_noise or lead.mean < 0]
+        """The arms that cannot be told from the leader."""
+        return [arm for arm, lead in self.leads.items() if not lead.is_positive]
+
+    @property
+    def clearing(self) -> list[Cell]:
+        """The cells that are above the floor by more than their noise."""
+        return [cell for cell in self.pretrained if cell.over_floor and cell.over_floor.is_positive]
 
     @cached_property
     def budgets_differ(self) -> bool:
-        return len({budget(arm) for arm in self.cells if not arm.is_control}) > 1
+        return len({budget(arm) for arm in self.shown if not arm.is_control}) > 1
 
     @property
     def is_detail(self) -> bool:
@@ -105,12 +164,83 @@ class Table:
         return f"{100 * value:{sign}z.1f}" if self.is_percent else f"{value:{sign}z.3f}"
 
 
-def tables_of(evaluation: Evaluation) -> list[Table]:
-    """Led by the metric by which the task is usually judged."""
+def tables_of(study: Study) -> list[list[Table]]:
+    """Return each protocol's tables, led by the metric by which its task is usually judged."""
+    protocols = [*study.protocols, *tuned_protocols(study.protocols)]
+    protocols.sort(key=lambda protocol: protocol.is_validation)
     metrics = {
-        metric: None for seeds in evaluation.done.values() for x in seeds.values() for metric in x.scores
+        x: list({metric: None for outcome in x.outcomes for metric in outcome.scores}) for x in protocols
     }
-    return [Table(evaluation, metric) for metric in metrics]
+    risk = RISK / max(1, sum(not name.startswith(_DETAILS) for names in metrics.values() for name in names))
+    sections = []
+    for protocol in protocols:
+        scoring = Scoring(protocol, study.problems)
+        sections.append([_table(scoring, metric, risk) for metric in metrics[protocol]])
+    return [tables for tables in sections if tables]
+
+
+def _table(scoring: Scoring, metric: str, risk: float) -> Table:
+    protocol = scoring.protocol
+    scores, twins = scoring.scores(metric, MODEL), scoring.scores(metric, TWIN)
+    table = Table(protocol, metric, scoring.leak(metric))
+    for arm in {**protocol.done, **protocol.lacking}:
+        cell = table.cells[arm] = Cell(arm, protocol.lacking.get(arm, []))
+        if arm in scores:
+            outcomes = [protocol.done[arm][seed] for seed in scores[arm].values]
+            cell.sample, cell.whole = scores[arm].sample, Sample.of([x.scores[metric] for x in outcomes])
+            cell.twin = twins[arm].sample if arm in twins else None
+            cell.seen = max(outcome.result.get("seen_shapes", 0) for outcome in outcomes)
+            cell.collapsed = sum(bool(arm.runs[seed].result.get("collapsed")) for seed in scores[arm].values)
+            cell.thesis = published(arm, outcomes[0], metric)
+
+    if protocol.reads_test_shapes:
+        table.sweeps = sweeps_among(_own_rows(table.cells), protocol, metric)
+    controls = {arm: scores[arm.control] for arm in scores if arm.control in scores}
+    baselines = twins if protocol.example.is_frozen else controls
+    pairs = {arm: difference(scores[arm], x) for arm, x in baselines.items() if arm in scores}
+    for arm, gain in _intervals(pairs, risk).items():
+        table.cells[arm].gain = gain._replace(margin=None) if table.is_detail else gain
+    if not table.is_detail and table.scored:
+        if protocol.example.is_frozen:
+            _set_floor(table, scores, twins, scoring.surfels(metric), risk)
+        _set_leader(table, scores, risk)
+        table.effects = effects([(x.arm.names, scores[x.arm]) for x in table.pretrained], risk)
+    return table
+
+
+def _set_floor(
+    table: Table, scores: dict[Arm, Scores], twins: dict[Arm, Scores], surfels: Scores | None, risk: float
+) -> None:
+    untrained = {SURFELS: surfels} if surfels else {}
+    untrained |= {str(arm): x for arm, x in scores.items() if arm.is_control}
+    untrained |= {f"the twin of {arm}": x for arm, x in twins.items()}
+    if untrained:
+        name, floor = max(untrained.items(), key=lambda pair: pair[1].sample.mean)
+        table.floor, table.surfels = Floor(name, floor.sample), surfels.sample if surfels else None
+        over = {arm: [(1.0, x), (-1.0, floor)] for arm, x in scores.items() if not arm.is_control}
+        for arm, interval in _intervals(over, risk).items():
+            table.cells[arm].over_floor = interval
+
+
+def _set_leader(table: Table, scores: dict[Arm, Scores], risk: float) -> None:
+    best = max(table.scored, key=lambda cell: scores[cell.arm].sample.mean)
+    if best.arm not in table.undecided:
+        leads = {x.arm: difference(scores[best.arm], scores[x.arm]) for x in table.scored if x is not best}
+        # Any cell might have come first, so every pair of cells counts as a comparison.
+        table.leader, table.leads = best, _intervals(leads, 2 * risk / len(table.scored))
+
+
+def _intervals(contrasts: Mapping[Arm, Contrast], risk: float) -> dict[Arm, Interval]:
+    """Share the `risk` among the contrasts, as Bonferroni does."""
+    return dict(
+        zip(contrasts, intervals(list(contrasts.values()), risk / max(1, len(contrasts))), strict=True)
+    )
+
+
+def _own_rows(arms: Collection[Arm]) -> list[Arm]:
+    """Return the pretrained arms, and the controls that stand beside none of them."""
+    paired = {arm.control for arm in arms}
+    return [arm for arm in arms if arm not in paired]
 
 
 def budget(arm: Arm) -> str:

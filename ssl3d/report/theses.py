@@ -38,16 +38,16 @@ _SHAPENET55 = 41_952
 class _Dataset(NamedTuple):
     points: int
     shapes: tuple[int, ...]
-    """Over all splits, in each distribution."""
+    """The number of shapes over all splits, in each distribution."""
     test_shapes: int | None
 
 
 _DATASETS = {
     "modelnet40": _Dataset(1024, (12_308, 12_311), 2468),
-    "scanobjectnn-obj-only": _Dataset(2048, (2890,), 581),
-    "scanobjectnn-obj-bg": _Dataset(2048, (2890,), 581),
-    "scanobjectnn-pb-t50-rs": _Dataset(2048, (14_298,), 2882),
-    "shapenetpart": _Dataset(2048, (16_881,), 2874),
+    "scanobjectnn-only": _Dataset(2048, (2890,), 581),
+    "scanobjectnn-bg": _Dataset(2048, (2890,), 581),
+    "scanobjectnn-hardest": _Dataset(2048, (14_298,), 2882),
+    "shapenetpart": _Dataset(2048, (16_881, 16_846), 2874),  # 0.1.0 packed each model once.
     "densepoint": _Dataset(4096, (10_420,), None),
 }
 
@@ -65,7 +65,7 @@ def _published() -> dict[tuple[str, ...], Published]:
 
 
 def published(arm: Arm, evaluation: Outcome, metric: str) -> Published | None:
-    """The thesis's score for the same network, method and protocol, on the whole of the same datasets."""
+    """Return a thesis's score for the same network, method and protocol, on the same whole datasets."""
     # The thesis describes the mask `patch`, and its code applies `dropout`.
     mask = arm.settings.get("pretext.mask", "patch")
     masking = "" if mask in ("patch", "dropout") else mask

@@ -1,7 +1,9 @@
-"""From a study to the report's three files."""
+"""From a study to the report's files."""
 
 import logging
+import shlex
 from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.report import charts, figures
 from ssl3d.report.arms import grouped
 from ssl3d.report.cost import arm_costs, total_hours
-from ssl3d.report.exports import as_csv, as_latex
+from ssl3d.report.exports import as_latex, effects_csv, scores_csv
+from ssl3d.report.scoring import FEWEST_UNSEEN
 from ssl3d.report.study import Study, read_study
 from ssl3d.report.tables import Table, budget, tables_of
 from ssl3d.runs.ablations import read_listing
@@ -22,27 +25,48 @@ log = logging.getLogger(__name__)
 
 
 def write_report(workspace: Workspace, ablation: str | None = None, out: Path | None = None) -> Path:
-    """The page on one ablation, or on all runs. `scores.csv` and `tables.tex` are written beside it."""
+    """Write the page on one ablation or on all runs, with its CSV and LaTeX files, and return its path."""
     ablation = ablation and read_listing(workspace, ablation).name
     study = read_study(workspace, ablation)
-    sections = [tables for evaluation in study.evaluations if (tables := tables_of(evaluation))]
+    sections = tables_of(study)
     tables = [table for section in sections for table in section]
+    notices = list(_notices(workspace, ablation, study, tables))
     files = {
-        "scores.csv": as_csv(tables).encode("utf-8-sig"),  # the mark by which spreadsheets know UTF-8
+        "scores.csv": scores_csv(tables).encode("utf-8-sig"),  # Spreadsheets know UTF-8 by this mark.
+        "effects.csv": effects_csv(tables).encode("utf-8-sig"),
         "tables.tex": as_latex(table for table in tables if not table.is_detail).encode(),
-        "report.html": _page(ablation or "All runs", study, sections).encode(),
+        "report.html": _page(ablation or "All runs", study, sections, notices).encode(),
     }
     folder = (out or workspace.root / "reports" / (ablation or "all-runs")).resolve()
     for name, content in files.items():
         with atomically(folder / name) as scratch:
             scratch.write_bytes(content)
-    for problem in study.problems:
+    for problem in [*study.problems, *(f"{text} {command}" for text, command in notices)]:
         log.warning("%s", problem)
     return folder / "report.html"
 
 
-def _page(title: str, study: Study, sections: list[list[Table]]) -> str:
-    headlines = [tables[0] for tables in sections]
+def _notices(
+    workspace: Workspace, ablation: str | None, study: Study, tables: list[Table]
+) -> Iterator[tuple[str, str]]:
+    """Yield what the conclusions still lack, each with the command that adds it."""
+    place = ["--workspace", str(workspace.root)]
+    if lacking := study.to_rescore:
+        yield (
+            f"Twins, floors or checks for leaks are missing in {counted(len(lacking), 'evaluation')}. "
+            "Gains that lack a twin are left out. Add them with:",
+            shlex.join(["ssl3d", "rescore", *(["--ablation", ablation] if ablation else []), *place]),
+        )
+    if any(table.undecided for table in tables if not table.is_detail):
+        yield (
+            "Some runs differ only in their settings and have no validation score, so none of them can lead. "
+            "Launch their ablation again, or repeat each one's evaluation with:",
+            "split=validation",
+        )
+
+
+def _page(title: str, study: Study, sections: list[list[Table]], notices: list[tuple[str, str]]) -> str:
+    headlines = [tables[0] for tables in sections if not tables[0].protocol.choices]
     finished = [run for run in study.runs if run.result]
     templates = Environment(
         loader=PackageLoader("ssl3d.report"),
@@ -51,16 +75,17 @@ def _page(title: str, study: Study, sections: list[list[Table]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(budget=budget, counted=counted, frame=charts)
+    templates.globals.update(budget=budget, counted=counted, frame=charts, fewest_unseen=FEWEST_UNSEEN)
     return templates.get_template("page.html").render(
         title=title,
         written=f"{datetime.now():%Y-%m-%d %H:%M}",
         study=study,
+        notices=notices,
         finished=finished,
         gaps_by_state=grouped(study.gaps, lambda gap: gap.state),
         versions=Counter(x.environment.get("code", "unknown") for x in [*finished, *study.evaluated]),
         collapsed=[run for run in finished if run.result.get("collapsed")],
-        sections=[(tables, figures.pictures_of_best(tables[0], study.problems)) for tables in sections],
+        sections=[(tables, figures.pictures_of_leader(tables[0], study.problems)) for tables in sections],
         has_theses=any(
             cell.thesis for tables in sections for table in tables for cell in table.cells.values()
         ),

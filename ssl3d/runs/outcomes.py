@@ -11,7 +11,7 @@ from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.runs.folder import Folder, Record
 
 AXES = ("encoder", "pretext", "dataset", "seed")
-_HEADLINES = ("svm_accuracy", "instance_miou", "accuracy", "map", "silhouette")
+_HEADLINES = ("svm_accuracy", "miou", "instance_miou", "accuracy", "map", "silhouette")
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Outcome:
     record: Record
     state: str
     result: dict[str, Any]
-    """Empty until it is done."""
+    """The stored result, which is empty until the work is done."""
     cause: str | None = None
 
     @property
@@ -31,8 +31,17 @@ class Outcome:
     def scores(self) -> dict[str, float]:
         """The result's metrics, led by the one by which its task is usually judged."""
         metrics = self.result.get("metrics", {})
-        names = sorted(metrics, key=lambda name: name not in _HEADLINES)
+        names = dict.fromkeys([*(name for name in _HEADLINES if name in metrics), *metrics])
         return {name: x for name in names if isinstance(x := metrics[name], int | float) and math.isfinite(x)}
+
+    def baseline(self, who: str) -> dict[str, float]:
+        """Return the scores of the `twin` or of `surfels` in a frozen evaluation, if it has them."""
+        return self.result.get("baselines", {}).get(who, {})
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether this evaluation leaves the encoder's weights as they are."""
+        return "train" not in self.record.settings
 
 
 @contextmanager
@@ -45,7 +54,7 @@ def noting(problems: list[str]) -> Iterator[None]:
 
 
 def read_outcome(folder: Folder, problems: list[str]) -> Outcome | None:
-    """None if there is no record to tell what the folder holds."""
+    """Return where the folder's work stands, or None if it has no record to tell what that work is."""
     record = None
     with noting(problems):
         record = _record(folder)
@@ -73,7 +82,7 @@ def _has_axes(settings: dict[str, Any]) -> bool:
 
 
 def read_evaluations(run: Folder, preferred: Collection[str], problems: list[str]) -> dict[str, Outcome]:
-    """A run's evaluations by name.
+    """Return a run's evaluations by name.
 
     Two share a name once their dataset is packed anew. The one with a `preferred` id counts, else the later.
     """

@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from ssl3d.core.notation import flatten
 from ssl3d.runs.ablations import ListedRun
-from ssl3d.tracking.parts import Extent, Part, key_for
+from ssl3d.tracking.histories import Extent, History, key_for
 from ssl3d.tracking.store import Store
 
 ID, OWNER, STAMP = "ssl3d.id", "mlflow.ssl3d.owner", "mlflow.ssl3d.stamp"
@@ -28,14 +28,19 @@ class Mirror:
     store: Store
     experiment_id: str
     most_points: int
-    """Of one curve, in one sync."""
+    """The most points of one curve that one sync sends."""
 
-    def update(self, known: str | None, listed: ListedRun, parts: list[Part], stamp: str) -> tuple[str, bool]:
-        """The id of the MLflow run that now shows `parts`, and whether it had to change."""
-        client, own = self.store.client, parts[0]
+    def update(
+        self, known: str | None, listed: ListedRun, histories: list[History], stamp: str
+    ) -> tuple[str, bool]:
+        """Return the id of the MLflow run that now shows `histories`, and whether it had to change."""
+        client, own = self.store.client, histories[0]
         values = listed.axes | flatten(own.outcome.record.settings)
         parameters = {key_for(key): _text(value) for key, value in values.items()}
-        extents = {_tag_of(part): part.extent({} if part.evaluation else parameters) for part in parts}
+        extents = {
+            _tag_of(history): history.extent({} if history.evaluation else parameters)
+            for history in histories
+        }
         names = {_NAME: listed.name or own.outcome.record.name, ID: listed.id, OWNER: self.store.owner}
 
         run = self._fetch(known)
@@ -44,11 +49,11 @@ class Mirror:
         for tag, sent in _sent(run).items():  # a log is rewound when its run resumes
             extents[tag] = extents[tag]._replace(step=max(sent.step, extents[tag].step))
         run_id, had = run.info.run_id, run.data.tags
-        tags = names | _labels(parts) | {tag: json.dumps(extent) for tag, extent in extents.items()}
+        tags = names | _labels(histories) | {tag: json.dumps(extent) for tag, extent in extents.items()}
         obsolete = [tag for tag in had if tag.startswith("ssl3d.") and tag not in tags]
         has_changed = bool(obsolete) or not tags.items() <= had.items()
         if has_changed:
-            self._send(run, parts, parameters)
+            self._send(run, histories, parameters)
         for tag in obsolete:
             client.delete_tag(run_id, tag)
         new = [RunTag(tag, value) for tag, value in (tags | {STAMP: stamp}).items() if had.get(tag) != value]
@@ -59,25 +64,29 @@ class Mirror:
         if run := self._fetch(run_id):
             self.store.client.delete_run(run.info.run_id)
 
-    def _send(self, run: Run, parts: list[Part], parameters: dict[str, str]) -> None:
+    def _send(self, run: Run, histories: list[History], parameters: dict[str, str]) -> None:
         client, run_id, extents = self.store.client, run.info.run_id, _sent(run)
-        history, latest = [], []
-        for part in parts:
-            sent = extents.get(_tag_of(part), Extent())
-            for *earlier, last in part.curves(sent.step, self.most_points):
-                history += earlier
+        points, latest = [], []
+        for history in histories:
+            sent = extents.get(_tag_of(history), Extent())
+            for *earlier, last in history.curves(sent.step, self.most_points):
+                points += earlier
                 latest.append(Metric(*last))
-            if part.outcome.result and not sent.result:
-                latest += [Metric(key, score, part.times()[1], 0) for key, score in part.scores().items()]
-                for picture in sorted(part.outcome.folder.pictures.glob("*.png")):
-                    client.log_artifact(run_id, picture, part.evaluation)
-        self.store.add_history(run_id, history)
+            if history.outcome.result and not sent.result:
+                latest += [
+                    Metric(key, score, history.times()[1], 0) for key, score in history.scores().items()
+                ]
+                for picture in sorted(history.outcome.folder.pictures.glob("*.png")):
+                    client.log_artifact(run_id, picture, history.evaluation)
+        self.store.add_history(run_id, points)
         new = [Param(key, value) for key, value in parameters.items() if key not in run.data.params]
         client.log_batch(run_id, latest, new, synchronous=True)
-        client.set_terminated(run_id, _STATUS.get(parts[0].outcome.state, "SCHEDULED"), parts[0].times()[1])
+        client.set_terminated(
+            run_id, _STATUS.get(histories[0].outcome.state, "SCHEDULED"), histories[0].times()[1]
+        )
 
     def _fetch(self, run_id: str | None) -> Run | None:
-        """None also if a user has deleted it."""
+        """Return the MLflow run, or None if there is none or a user has deleted it."""
         try:
             run = self.store.client.get_run(run_id) if run_id else None
         except MlflowException as error:
@@ -94,8 +103,8 @@ class Mirror:
         return self.store.client.create_run(self.experiment_id, began, tags)
 
 
-def _tag_of(part: Part) -> str:
-    return _SENT + part.outcome.folder.path.name
+def _tag_of(history: History) -> str:
+    return _SENT + history.outcome.folder.path.name
 
 
 def _sent(run: Run) -> dict[str, Extent]:
@@ -106,10 +115,10 @@ def _is_contradicted(run: Run, extents: dict[str, Extent]) -> bool:
     return not all(tag in extents and sent.grows_into(extents[tag]) for tag, sent in _sent(run).items())
 
 
-def _labels(parts: list[Part]) -> dict[str, str]:
-    """What may change, and so cannot be a parameter."""
-    run = parts[0].outcome
-    failed = [part.outcome for part in parts if part.outcome.state == "failed"]
+def _labels(histories: list[History]) -> dict[str, str]:
+    """Return the tags for what may change, and so cannot be a parameter."""
+    run = histories[0].outcome
+    failed = [history.outcome for history in histories if history.outcome.state == "failed"]
     labels = {
         "state": run.state,
         "collapsed": run.result.get("collapsed"),

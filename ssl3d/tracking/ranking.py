@@ -12,7 +12,7 @@ _MOST_COLUMNS = 24  # a tag's length is limited
 
 
 def ranking_page(experiment: Experiment) -> str:
-    """What follows the server's address."""
+    """Return the part of the ranking's link that follows the server's address."""
     query = f"workflowType=machine_learning&viewStateShareKey={_KEY}"
     return f"#/experiments/{experiment.experiment_id}/runs?{query}"
 

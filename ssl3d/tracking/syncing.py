@@ -12,9 +12,9 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.runs import Folder, all_runs
 from ssl3d.runs.ablations import ListedRun, ablation_names, read_listing
 from ssl3d.runs.outcomes import noting
+from ssl3d.tracking.histories import read_histories
 from ssl3d.tracking.ledger import Ledger, stamp_of
 from ssl3d.tracking.mirror import Mirror
-from ssl3d.tracking.parts import read_parts
 from ssl3d.tracking.ranking import extend_ranking, ranking_page
 from ssl3d.tracking.store import Store, choose_store
 
@@ -25,7 +25,7 @@ SINGLE_RUNS = "single runs"  # no ablation has a space in its name
 @dataclass
 class Synced:
     tracking_uri: str
-    """Without credentials."""
+    """The URI, without its credentials."""
     pages: dict[str, str] = field(default_factory=dict)
     """For each experiment: where the UI ranks its runs, after the server's address."""
     updated: int = 0
@@ -34,7 +34,7 @@ class Synced:
 
 
 def sync(workspace: Workspace, *, quiet: bool = False) -> Synced:
-    """Raises `WorkFailed` if MLflow cannot be reached. Unless `quiet`, it shows progress and problems."""
+    """Send what has changed, and show progress unless `quiet`. It raises `WorkFailed` if MLflow is away."""
     store = choose_store(workspace)
     synced = Synced(store.shown_uri)
     with store.opened():
@@ -77,7 +77,7 @@ def _open_experiment(store: Store, name: str, problems: list[str], *, create: bo
 def _update(
     store: Store, experiment: Experiment, members: list[ListedRun], problems: list[str], quiet: bool
 ) -> int:
-    """Returns the number of runs that changed in MLflow."""
+    """Return the number of runs that changed in MLflow."""
     ledger, runs = Ledger(store, experiment), store.workspace.runs
     stamps = {run.id: digest(stamp_of(Folder(runs / run.id)), run.name, run.axes) for run in members}
     changed = [run for run in members if ledger.get(run.id)[1] != stamps[run.id]]
@@ -93,13 +93,13 @@ def _update(
             mirror.remove(ledger.runs.pop(run_id)[0])
         for listed in track(changed, experiment.name, console=console, transient=True, disable=hidden):
             damage: list[str] = []
-            parts = read_parts(Folder(runs / listed.id), {x.id for x in listed.evaluations}, damage)
+            histories = read_histories(Folder(runs / listed.id), {x.id for x in listed.evaluations}, damage)
             # Without a stamp, a run is read and named again until it is repaired.
             known, stamp = ledger.get(listed.id)[0], "" if damage else stamps[listed.id]
-            if parts and (known or parts[0].has_begun):
-                known, has_changed = mirror.update(known, listed, parts, stamp)
+            if histories and (known or histories[0].has_begun):
+                known, has_changed = mirror.update(known, listed, histories, stamp)
                 updated += has_changed
-                headlines.update(key for part in parts[1:] for key in list(part.scores())[:1])
+                headlines.update(key for history in histories[1:] for key in list(history.scores())[:1])
             ledger.runs[listed.id] = known, stamp
             problems += damage
         extend_ranking(store.client, experiment, headlines, (run.name for run in members))

@@ -21,8 +21,8 @@ from ssl3d.runs import Folder, Record
 from ssl3d.training.ranks import World
 from ssl3d.training.run_settings import RunSettings
 
-# The weights in a running average below which the initial statistics, and then one batch, no longer matter.
-_FORGOTTEN, _FADED = 1e-6, 0.04
+# What has less weight than this in a running average is forgotten. Even 4% moved a small probe by points.
+_FORGOTTEN = 1e-6
 
 
 def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) -> Model:
@@ -56,19 +56,14 @@ def _gather_statistics(
     pretext: Pretext, source: Source, run: RunSettings, ranks: int, device: torch.device
 ) -> None:
     """Repeat the run's last forward passes on rank 0, with the same batches and the same random views."""
-    norms = batch_norms(pretext.to(device).train().encoder)
-    momenta = [norm.momentum for norm in norms]
+    momenta = [norm.momentum for norm in batch_norms(pretext.to(device).train().encoder)]
     kept = 1 - min((momentum for momentum in momenta if momentum and momentum < 1), default=0.1)
     own, steps = range(max(1, run.train.micro_batches // ranks)), run.train.budget
-    # A short run still shows the initial statistics, so all of it is repeated.
-    is_long = kept ** (steps * len(own)) < _FORGOTTEN
-    first = steps - math.ceil(math.log(_FADED, kept) / len(own)) if is_long else 0
+    first = max(0, steps - math.ceil(math.log(_FORGOTTEN, kept) / len(own)))
 
     rank_slice = RankSlice(run.seed, run.train.micro_batch, run.train.micro_batches, own, first)
     with closing(source.batches(rank_slice, pretext.fields, device)) as stream:
         for step, batches in enumerate(islice(stream, steps - first), first):
-            for norm, momentum in zip(norms, momenta, strict=True):
-                norm.momentum = 1.0 if is_long and step == first else momentum
             for place, batch in enumerate(batches):
                 torch.manual_seed(derive_seed(run.seed, step, place))
                 pretext(pretext.prepare(batch))

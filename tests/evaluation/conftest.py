@@ -33,7 +33,11 @@ def make_dataset(workspace):
             for index, label in enumerate(random.permutation(np.repeat(range(len(per_class)), per_class))):
                 xyz = random.uniform(-1, 1, (points, 3)) * np.roll([0.9, 0.1, 0.1], label)
                 cloud = {"name": f"{split}{index}", "points": xyz, "centre": [1, 2, 3], "scale": 2}
-                cloud |= {"label": label, "parts": 2 * label + (xyz[:, label] > 0), "colors": 127 * (xyz + 1)}
+                cloud |= {
+                    "label": label,
+                    "parts": 2 * label + (xyz[:, label % 3] > 0),
+                    "colors": 127 * (xyz + 1),
+                }
                 yield alter(split, {field: cloud[field] for field in cloud if field not in without})
 
         counts = counts or {"train": (12, 12, 12), "test": (5, 5, 5)}
@@ -49,8 +53,8 @@ def score(workspace, run):
     """Plan and do an evaluation: its result, with its `folder`."""
     from ssl3d.runs import Folder
 
-    def score(task, dataset="rods", of=run, **values):
+    def score(task, dataset="rods", of=run, floor=True, **values):
         record = evaluation.plan_evaluation(workspace, of, {"task": task, "dataset": dataset, **values})
-        return evaluation.evaluate(workspace, record) | {"folder": Folder.of(workspace, record)}
+        return evaluation.evaluate(workspace, record, floor=floor) | {"folder": Folder.of(workspace, record)}
 
     return score

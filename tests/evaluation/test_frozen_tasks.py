@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,11 +12,14 @@ from ssl3d.training import NotApplicable
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The number of clouds in each call of the encoder."""
+    """The number of clouds in each call of an encoder other than the floor's."""
     counts, real = [], features.pooled_features
-    monkeypatch.setattr(
-        features, "pooled_features", lambda encoder, x: counts.append(len(x)) or real(encoder, x)
-    )
+
+    def counting(encoder, points):
+        counts.extend([len(points)] * encoder.settings.trainable)
+        return real(encoder, points)
+
+    monkeypatch.setattr(features, "pooled_features", counting)
     return counts
 
 
@@ -63,8 +67,8 @@ def test_umap_separates_the_classes(score, make_dataset):
 def test_damaged_features_are_extracted_again(score, workspace, make_dataset, encoded, file, damage):
     make_dataset()
     before = score("retrieval")["metrics"]
-    (path,) = workspace.cache.rglob(f"features.{file}")
-    path.write_bytes(damage(path.read_bytes()))
+    for path in workspace.cache.rglob(f"features.{file}"):
+        path.write_bytes(damage(path.read_bytes()))
     assert score("retrieval", seed=1)["metrics"] == before and encoded == [15, 15]
 
 
@@ -92,6 +96,13 @@ def test_a_val_split_is_trained_on_and_the_limit_holds(score, make_dataset):
         ("probe", {"without": ["label"]}, {}, "label"),
         ("probe", {"counts": {"train": (5, 5)}}, {}, "split=validation"),
         ("probe", {"counts": {"train": (5,), "test": (2, 2)}}, {}, "two classes"),
+        ("finetune", {"counts": {"train": (5,), "test": (2,)}, "classes": ["only"]}, {}, "has one"),
+        ("finetune", {"counts": {"train": (5,), "test": (2,)}}, {}, "two classes"),
+        ("probe", {"counts": {"train": (5, 5), "test": (0, 0, 2)}}, {}, "has 0"),
+        ("finetune", {"counts": {"train": (5, 5), "test": (0, 0, 2)}}, {}, "has 0"),
+        ("partseg", {"counts": {"train": (5, 5), "test": (0, 0, 2)}}, {}, "has 0"),
+        ("partseg", {"class_parts": [[0], [1], [2]]}, {}, "nothing to segment"),
+        ("fewshot", {}, {"ways": 3, "limit": 2}, "no shape"),
         ("probe", {"counts": {"train": (1, 1)}}, {"split": "validation"}, "too few"),
         ("retrieval", {"counts": {"test": (1, 1, 1)}}, {}, "two shapes"),
         ("projection", {"counts": {"train": (9,)}}, {}, "two classes"),
@@ -101,6 +112,32 @@ def test_a_dataset_that_gives_no_score_is_refused(score, make_dataset, task, dat
     make_dataset(**dataset)
     with pytest.raises(NotApplicable, match=message):
         score(task, **values)
+
+
+@pytest.mark.parametrize(("limit", "split"), [(16, "test"), (39, "test"), (40, "validation")])
+def test_a_limit_below_the_classes_keeps_the_same_few_in_both_splits(score, make_dataset, limit, split):
+    def apart(split, cloud):
+        return cloud | {"points": np.random.default_rng(cloud["label"]).uniform(-0.5, 0.5, (96, 3))}
+
+    counts, classes = {"train": (6,) * 40, "test": (5,) * 40}, [f"class {x}" for x in range(40)]
+    make_dataset(counts=counts, classes=classes, class_parts=[], without=["parts"], alter=apart, points=96)
+    result = score("probe", limit=limit, split=split)
+    assert result["metrics"]["svm_accuracy"] == 1 and result["notes"] == []
+    assert result["revisions"] == ["few-classes"] and score("probe", limit=40)["revisions"] == []
+
+
+def test_test_shapes_of_a_class_that_was_never_taught_are_left_out(score, make_dataset):
+    make_dataset(counts={"train": (12, 12), "test": (5, 5, 3)})
+    result = score("probe")
+    assert (result["metrics"]["svm_accuracy"], result["test_shapes"]) == (1, 10)
+    assert "3 test shapes" in result["notes"][0] and "$^$" in result["notes"][0]
+
+
+def test_a_probe_out_of_memory_advises_a_limit(score, make_dataset, monkeypatch):
+    make_dataset()
+    monkeypatch.setattr("ssl3d.evaluation.probe.classify", lambda *_: np.empty(2**60, bool))
+    with pytest.raises(WorkFailed, match="limit="):
+        score("probe")
 
 
 def fill_weights(workspace, run, value):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from ssl3d.evaluation.finetune import Classification
 from ssl3d.evaluation.networks import Classifier, PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.models import open_model
+from ssl3d.runs.shape_scores import FILE, ShapeFile
 from ssl3d.training import NotApplicable
 
 BRIEF = {"steps": 2, "batch_size": 4}
@@ -55,6 +57,8 @@ def test_fewshot_learns(score, make_dataset):
     result = score("fewshot", train=ENOUGH | {"steps": 50}, **EPISODES)
     assert result["metrics"]["accuracy"] == np.mean(result["fold_accuracies"]) > 0.9
     assert (result["train_shapes"], result["test_shapes"], result["published_folds"]) == (6, 8, False)
+    by_shape = ShapeFile.read(result["folder"].path / FILE).scores["model"]["accuracy"]
+    assert by_shape.mean() == pytest.approx(result["metrics"]["accuracy"]) and len(by_shape.earned) <= 15
 
 
 def test_segmentation_learns_parts_and_colours(score, make_dataset):
@@ -63,6 +67,42 @@ def test_segmentation_learns_parts_and_colours(score, make_dataset):
     assert result["metrics"]["instance_miou"] > 0.8 and len(result["categories"]) == 3
     curve = [entry.metrics["color_l1"] for entry in result["folder"].log.read()]
     assert curve[-1] < curve[0] / 2 and (result["folder"].pictures / "parts.png").exists()
+
+
+def test_own_segmentation_earns_nothing_for_absent_parts(cli, score, make_dataset):
+    def rooms(split, cloud):
+        return cloud | {
+            "parts": np.random.default_rng(list(cloud["name"].encode())).choice(40, 3)[np.arange(96) % 3]
+        }
+
+    make_dataset(counts={"train": (12,), "test": (4,)}, without=["label"], alter=rooms)
+    scores = score("partseg", train=BRIEF)["metrics"]
+    assert scores["point_accuracy"] < 0.2 and scores["miou"] < 0.1 and scores["instance_miou"] < 0.1
+    assert scores["miou"] == pytest.approx(
+        np.mean([x for name, x in scores.items() if name.startswith("iou_")])
+    )
+    assert cli("status")["runs"][0]["evaluations"][0]["headline"] == "miou"
+    assert 'class="by-class"' in Path(cli("report")["path"]).read_text()
+
+    origin = {"distribution": "ShapeNetPart (HDF5)"}
+    make_dataset("published", {"train": (12,), "test": (4,)}, without=["label"], alter=rooms, origin=origin)
+    by_convention = score("partseg", "published", train=BRIEF)["metrics"]
+    assert "miou" not in by_convention and by_convention["instance_miou"] > 0.5
+
+
+@pytest.mark.parametrize(("mark", "values"), [(-1, {}), (0, {"unlabelled": 0})])
+def test_unlabelled_points_are_neither_learnt_nor_scored(cli, score, tmp_path, mark, values):
+    random = np.random.default_rng(0)
+    for index in range(12):
+        points = random.uniform(-1, 1, (96, 3)) * [1, 0.1, 0.1]
+        labels = np.where(random.random(96) < 0.7, mark, 1 + (points[:, 0] > 0))
+        (tmp_path / "own").mkdir(exist_ok=True)
+        np.savetxt(
+            tmp_path / f"own/{index}.csv", np.c_[points, labels], "%g", ",", header="x,y,z,label", comments=""
+        )
+    cli("data", "pack", tmp_path / "own", "--name", "own")
+    scores = score("partseg", "own", train=ENOUGH, **values)["metrics"]
+    assert scores["miou"] > 0.8 and [name for name in scores if name.startswith("iou_")] == ["iou_1", "iou_2"]
 
 
 def test_segmentation_needs_no_categories(score, make_dataset):

@@ -34,6 +34,37 @@ def test_any_list_is_an_axis_and_shows_in_the_names(workspace):
     ]
 
 
+def evaluations(plan):
+    return {
+        run.name.split("/")[1]: sorted(x.name.split("/")[1] for x in run.evaluations.values())
+        for run in plan.runs.values()
+    }
+
+
+def test_a_sweep_is_also_evaluated_on_validation_shapes_and_nothing_else_is(workspace):
+    pretexts = [{"name": "mae", "mask_ratio": "0.3"}, {"name": "mae", "mask_ratio": "0.8"}, "byol", "none"]
+    sweep = {"pretext": pretexts, "seed": ["0", "1"], "evaluate": [PROBE | {"task": ["probe", "projection"]}]}
+    plain, validated = ["probe", "projection"], ["probe", "probe-validation", "projection"]
+    assert evaluations(planned(workspace, **sweep)) == {"mae": validated, "byol": plain, "none": plain}
+    assert evaluations(planned(workspace, only={"pretext.mask_ratio": "0.3"}, **sweep))["mae"] == validated
+    widths = planned(
+        workspace, **sweep | {"pretext": "none", "encoder": {"name": "dgcnn", "width": ["8", "16"]}}
+    )
+    assert evaluations(widths) == {"none": validated}
+
+
+def test_a_sweep_of_a_tasks_recipe_is_validated_but_its_label_fractions_are_not(workspace):
+    finetune = PROBE | {"task": "finetune"}
+    entries = [finetune | {"labels": ["0.1", "0.5"]}, finetune | {"train": {"lr": ["0.1", "0.2"]}}]
+    (planned_names,) = evaluations(planned(workspace, evaluate=entries)).values()
+    assert [x for x in planned_names if "validation" in x] == [f"finetune-validation-lr0.{x}" for x in (1, 2)]
+
+
+def test_surfels_take_no_pretext(workspace):
+    plan = planned(workspace, encoder=["dgcnn", "surfels"], pretext=["byol", "mae"])
+    assert [name for name in names(plan) if "surfels" in name] == ["surfels/none/none/0"]
+
+
 def test_grids_join_and_cells_are_left_out(workspace):
     grids = [
         {"encoder": ["pointnet", {"name": "dgcnn", "neighbours": "40"}], "pretext": ["byol", "mae"]},

@@ -189,6 +189,17 @@ def test_shapenetpart(pack, download, stored, form):
     assert np.array_equal(cloud["parts"], 47 + 2 * (cloud["original"][:, 1] > 0))
 
 
+def test_a_model_in_two_official_lists_is_in_both_splits(pack, download, stored):
+    for row, model in enumerate("abc"):
+        np.savetxt(
+            download(f"04379243/{model}.txt"), np.column_stack([CLOUDS[row], 47 + (XYZ[row, :, 1] > 0)])
+        )
+    a, b, c = (f"04379243/{model}" for model in "abc")
+    write_part_lists(download, train=[a, b, b], val=[b], test=[a, c])
+    assert pack("shapenetpart")["splits"] == {"train": 2, "val": 1, "test": 2}
+    assert set(stored("shapenetpart", "train")) & set(stored("shapenetpart", "test")) == {"a"}
+
+
 def test_parts_of_another_category_are_refused(cli, download):
     write_hdf5(download("ply_data_train0.h5"), data=XYZ[:1], label=[[15]], pid=np.zeros((1, 64), int))
     assert "must be 47 to 49" in cli("data", "pack", download(), "--name", "parts", status=2)

@@ -4,17 +4,15 @@ from pathlib import Path
 
 import pytest
 from made_up import ENVIRONMENT, add_ablation, add_evaluation, add_run
-from scipy.stats import ttest_rel
 
 from ssl3d.report import write_report
-from ssl3d.report.noise import paired_gain
 from ssl3d.runs.ablations import LeftOut
 
 
-def add_arm(workspace, pretext, scores, **options):
+def add_arm(workspace, pretext, scores, twins=(None,) * 3, name="modelnet40/probe", **options):
     runs = [add_run(workspace, pretext, seed, **options) for seed in range(len(scores))]
-    for run, score in zip(runs, scores, strict=True):
-        add_evaluation(run, score, picture=True)
+    for run, score, twin in zip(runs, scores, twins, strict=False):
+        add_evaluation(run, score, name, picture=True, twin=twin)
     return runs
 
 
@@ -27,31 +25,22 @@ def read(workspace, ablation=None, metric="svm_accuracy"):
 
 def test_mean_deviation_and_paired_gain(workspace, cli):
     runs = [
-        *add_arm(workspace, "none", [0.5, 0.6, 0.7]),
-        *add_arm(workspace, "mae", [0.55, 0.66, 0.74]),
-        *add_arm(workspace, "byol", [0.75, 0.6, 0.75]),
-        *add_arm(workspace, "simsiam", [0.99]),
+        *add_arm(workspace, "none", [0.8, 0.9, 0.7]),
+        *add_arm(workspace, "mae", [0.552, 0.65, 0.748], twins=[0.5, 0.6, 0.7]),
+        *add_arm(workspace, "byol", [0.75, 0.6, 0.75], twins=[0.5, 0.6, 0.7]),
+        *add_arm(workspace, "simsiam", [0.99], twins=[0.5]),
     ]
     add_ablation(workspace, "study", runs)
     path = Path(cli("report", "--ablation", "study")["path"])
     page, rows = read(workspace, "study")
     none, mae, byol, simsiam = rows
-    assert [float(none[key]) for key in ("mean", "deviation", "seeds")] == pytest.approx([0.6, 0.1, 3])
+    assert [float(none[key]) for key in ("mean", "deviation", "seeds")] == pytest.approx([0.8, 0.1, 3])
     assert [float(row["gain"]) for row in (mae, byol, simsiam)] == pytest.approx([0.05, 0.1, 0.49])
     assert [row["within_noise"] for row in rows] == ["", "False", "True", "True"]
     assert simsiam["deviation"] == ""
     assert ">+5.0<" in page and ">≈ +10.0<" in page and "One seed cannot tell" in page
-    assert r"$65.0 \pm 9.5$" in path.with_name("tables.tex").read_text()
+    assert r"$65.0^{\downarrow} \pm 9.8$" in path.with_name("tables.tex").read_text()
     assert "not complete" not in page and "mixes code" not in page
-
-
-def test_the_margin_is_that_of_a_paired_t_test():
-    ours, control = {0: 0.8, 1: 0.83, 2: 0.79, 3: 0.9, 7: 0.1}, {3: 0.8, 2: 0.8, 1: 0.7, 0: 0.75, 9: 1.0}
-    gain = paired_gain(ours, control)
-    interval = ttest_rel([ours[x] for x in range(4)], [control[x] for x in range(4)]).confidence_interval()
-    assert (gain.mean - gain.margin, gain.mean + gain.margin) == pytest.approx(tuple(interval))
-    assert paired_gain({0: 1.0}, {1: 0.0}) is None
-    assert paired_gain({0: 0.5, 1: 0.6}, {0: 0.5, 1: 0.6}).is_noise
 
 
 @pytest.mark.parametrize(
@@ -83,7 +72,7 @@ def test_scores_on_two_packings_of_a_dataset_stay_apart(workspace):
 
 def test_each_run_is_paired_with_the_control_that_pools_alike(workspace):
     for pretext, pooling, control in (("mae", "mean", 0.5), ("byol", "class", 0.25)):
-        options = {"encoder": "transformer", "hashed": {"encoder.pooling": pooling}}
+        options = {"encoder": "transformer", "hashed": {"encoder.pooling": pooling}, "name": "x/finetune"}
         add_arm(workspace, "none", [control], **options)
         add_arm(workspace, pretext, [0.75], **options)
     gains = {row["pretext"]: row["gain"] for row in read(workspace)[1]}

@@ -1,9 +1,23 @@
+from dataclasses import replace
+
 import pytest
 from made_up import add_evaluation, add_run
 
 from ssl3d.core.notation import flatten
+from ssl3d.data import describe
+from ssl3d.data.info import DISTRIBUTIONS, GEOMETRY
+from ssl3d.grid.plan import plan as planning
+from ssl3d.grid.plan.ablation import Ablation
 from ssl3d.report import theses, write_report
+from ssl3d.report.arms import form_arms
+from ssl3d.runs.outcomes import Outcome
 
+METRICS = {
+    "probe": ("svm_accuracy_thesis", "knn_accuracy"),
+    "finetune": ("accuracy", "accuracy_voting"),
+    "fewshot": ("accuracy",),
+    "partseg": ("instance_miou", "point_accuracy"),
+}
 WHOLE = {"train": 9840, "test": 2468}
 
 
@@ -38,6 +52,40 @@ def test_the_thesis_stands_beside_the_same_experiment(workspace):
 )
 def test_and_beside_no_other(workspace, departure):
     assert "Oyarzun" not in page_of(workspace, **departure)
+
+
+def test_every_published_score_can_be_reached_from_the_shipped_ablations(workspace, monkeypatch):
+    """The whole downloads are imagined, and what is planned on them gets a result."""
+    sizes = {
+        "shapenet55": {"train": 41_952, "test": 10_518},
+        "modelnet40": {"train": 9843, "test": 2468},
+        "scanobjectnn-bg": {"train": 2309, "test": 581},
+        "scanobjectnn-only": {"train": 2309, "test": 581},
+        "scanobjectnn-hardest": {"train": 11_416, "test": 2882},
+        "shapenetpart": {"train": 12_137, "val": 1870, "test": 2874},
+        "densepoint": {"train": 8336, "test": 2084},
+        "scannet": {"train": 9000},
+    }
+
+    def whole(workspace, name):
+        if name not in DISTRIBUTIONS:
+            return describe(workspace, name)
+        known = {"name": name, "fingerprint": name, "datasets": [name], "splits": sizes[name], "points": 8192}
+        known |= {"fields": GEOMETRY | DISTRIBUTIONS[name], "classes": list("abcdefghij")}
+        return replace(describe(workspace, "composite-10k"), **known)
+
+    monkeypatch.setattr(planning, "describe", whole)
+    reached = set()
+    for name in ("oyarzun", "ilas"):
+        runs = planning.Plan(workspace, Ablation.read(name, {"seed": 0}, {})).runs
+        for arm in form_arms([Outcome(None, run.record, "done", {}) for run in runs.values()]):
+            for record in runs[arm.runs[0].record.id].evaluations.values():
+                dataset = record.settings["dataset"]
+                result = {"splits": sizes[dataset], "fingerprint": dataset, "published_folds": True}
+                for metric in METRICS.get(record.settings["task"], ()):
+                    reached.add(id(theses.published(arm, Outcome(None, record, "done", result), metric)))
+    scores = theses._published()
+    assert [key for key, score in scores.items() if id(score) not in reached] == [] and len(scores) == 308
 
 
 def test_the_theses_networks_and_methods_are_our_defaults():

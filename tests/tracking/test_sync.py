@@ -77,7 +77,7 @@ def test_syncing_again_adds_nothing_even_without_the_ledger(workspace, tracked, 
     before = everything(workspace)
 
     with monkeypatch.context() as patch:
-        patch.setattr("ssl3d.tracking.syncing.read_parts", None)  # it must not even read them
+        patch.setattr("ssl3d.tracking.syncing.read_histories", None)  # it must not even read them
         assert sync(workspace).updated == 0
     monkeypatch.setattr(ledger, "PAGE", 2)
     for path in (workspace.root / "mlflow" / "sent").iterdir():
@@ -146,9 +146,9 @@ def test_changed_settings_and_scores_are_shown_as_they_are_now(workspace, tracke
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_ends(workspace):
-    from ssl3d.tracking.parts import read_parts
+    from ssl3d.tracking.histories import read_histories
 
-    (part,) = read_parts(add_run(workspace, steps=1000), (), [])
+    (part,) = read_histories(add_run(workspace, steps=1000), (), [])
     steps = [point[3] for point in part.curves(after=10, most=100)[0]]
     assert (steps[0], steps[-1]) == (11, 1000)
     assert len(set(steps)) == 100

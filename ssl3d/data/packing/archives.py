@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.packing.layout import Entry, Item, find, read_list
+from ssl3d.data.packing.layout import Item, SourceFile, find, read_list
 from ssl3d.data.readers.shape import Shape, cleaned, reading
 
 _ROWS_AT_ONCE = 512
@@ -62,7 +62,7 @@ def _read_names(path: Path, count: int) -> list[str]:
     return [Path(name).stem for name in names]
 
 
-def find_ply_data(files: Sequence[Path], with_parts: bool) -> Iterator[tuple[Path, list[Entry]]]:
+def find_ply_data(files: Sequence[Path], with_parts: bool) -> Iterator[tuple[Path, list[SourceFile]]]:
     """Folders of ply_data_<split><i>.h5, in which ModelNet40 and ShapeNetPart differ only by their parts."""
     lists = dict(find(files, r"(train|val|test)_(?:files|hdf5_file_list)\.txt"))
     for root, matches in find(files, r"ply_data_(train|val|test)\d+\.h5"):
@@ -75,4 +75,4 @@ def find_ply_data(files: Sequence[Path], with_parts: bool) -> Iterator[tuple[Pat
         # The lists tell which files an interrupted download lacks. Their folders are someone else's.
         for listing, match in lists.get(root, {}).items():
             splits |= {root / Path(line).name: match[1] for line in read_list(listing)}
-        yield root, [Entry(path, partial(read_hdf5, split=splits[path])) for path in sorted(splits)]
+        yield root, [SourceFile(path, partial(read_hdf5, split=splits[path])) for path in sorted(splits)]

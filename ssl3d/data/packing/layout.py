@@ -24,7 +24,7 @@ class Item(NamedTuple):
     """The seeded split never parts a family, such as the cubes of one room."""
 
 
-class Entry(NamedTuple):
+class SourceFile(NamedTuple):
     """One file, and the function that reads its items from it."""
 
     path: Path
@@ -37,7 +37,7 @@ class Layout:
     """The dataset's usual name."""
     title: str
     root: Path
-    entries: Sequence[Entry]
+    entries: Sequence[SourceFile]
     classes: Sequence[str] = ()
     class_parts: Sequence[Sequence[int]] = ()
     up: str = "y"
@@ -52,9 +52,11 @@ class Layout:
     notes: Sequence[str] = ()
 
 
-def single(path: Path, name: str, label: int | None, split: str | None, family: str | None = None) -> Entry:
+def single(
+    path: Path, name: str, label: int | None, split: str | None, family: str | None = None
+) -> SourceFile:
     """The entry of a file that holds one shape, in a format that `read_shape` knows."""
-    return Entry(path, partial(_read_single, name=name, label=label, split=split, family=family))
+    return SourceFile(path, partial(_read_single, name=name, label=label, split=split, family=family))
 
 
 def _read_single(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.packing.archives import find_ply_data, read_pickle
-from ssl3d.data.packing.layout import Entry, Item, Layout, find, read_list, single
+from ssl3d.data.packing.layout import Item, Layout, SourceFile, find, read_list, single
 from ssl3d.data.readers.folders import is_shape
 from ssl3d.data.readers.shape import Shape, cleaned
 
@@ -38,7 +38,7 @@ def hdf5(files: Sequence[Path]) -> Iterator[Layout]:
         )
 
 
-def _modelnet(size: str, form: str, root: Path, entries: list[Entry]) -> Layout:
+def _modelnet(size: str, form: str, root: Path, entries: list[SourceFile]) -> Layout:
     title = f"ModelNet{size} ({form})"
     return Layout(f"modelnet{size}", title, root, entries, CLASSES[size], published=_PUBLISHED[size])
 
@@ -46,7 +46,7 @@ def _modelnet(size: str, form: str, root: Path, entries: list[Entry]) -> Layout:
 def cache(files: Sequence[Path]) -> Iterator[Layout]:
     for root, _ in find(files, r"modelnet40_(train|test)_8192pts_fps\.dat"):
         entries = [
-            Entry(root / f"modelnet40_{split}_8192pts_fps.dat", partial(_read_cache, split=split))
+            SourceFile(root / f"modelnet40_{split}_8192pts_fps.dat", partial(_read_cache, split=split))
             for split in ("train", "test")
         ]
         yield replace(_modelnet("40", "Point-BERT cache", root, entries), keep_order=True, archives=True)
@@ -90,7 +90,7 @@ def meshes(files: Sequence[Path]) -> Iterator[Layout]:
 def fewshot(files: Sequence[Path]) -> Iterator[Layout]:
     for root, matches in find(files, r"(\d+)way_?(\d+)shot/(\d+)\.pkl"):
         entries = [
-            Entry(path, partial(_read_fold, fold="{}w{}s-{}".format(*match.groups())))
+            SourceFile(path, partial(_read_fold, fold="{}w{}s-{}".format(*match.groups())))
             for path, match in matches.items()
         ]
         # Labels count within an episode, so they stand for other classes in each fold.

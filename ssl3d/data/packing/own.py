@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.wording import counted
-from ssl3d.data.packing.layout import Entry, Layout, single
+from ssl3d.data.packing.layout import Layout, SourceFile, single
 from ssl3d.data.readers.folders import is_shape, no_shapes, plain_name
 
 OWN_FILES = "files"
@@ -34,7 +34,7 @@ def own_files(root: Path, files: Sequence[Path], with_classes: bool) -> Layout:
     entries = [
         single(path, str(name), labels.get(kind), split, family=str(name.with_suffix("")))
         if kind or not labels
-        else Entry(path, _refuse_stray)
+        else SourceFile(path, _refuse_stray)
         for path, name, kind, split in zip(shapes, names, classes, splits, strict=True)
     ]
     title = "SimpleShape files" if published else "a folder of shapes"

@@ -16,7 +16,7 @@ from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.info import DatasetInfo
 from ssl3d.data.packing.account import account
-from ssl3d.data.packing.layout import Entry, Item, Layout
+from ssl3d.data.packing.layout import Item, Layout, SourceFile
 from ssl3d.data.packing.recognise import recognise
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.packing.splits import assign_splits, shuffled_splits
@@ -103,7 +103,9 @@ def _sample_all(layout: Layout, settings: PackSettings, spool: Spool) -> list[st
     return findings.notes()
 
 
-def _sample(entry: Entry, layout: Layout, seed: int) -> Iterator[tuple[SpooledCloud | None, Cloud, Findings]]:
+def _sample(
+    entry: SourceFile, layout: Layout, seed: int
+) -> Iterator[tuple[SpooledCloud | None, Cloud, Findings]]:
     try:
         with reading(entry.path):
             for item in entry.read(entry.path):

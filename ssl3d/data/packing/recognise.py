@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.data.info import DISTRIBUTIONS
-from ssl3d.data.packing import modelnet, parts, scannet, scanobjectnn, shapenet
+from ssl3d.data.packing import modelnet, scannet, scanobjectnn, shapenet, shapenetpart
 from ssl3d.data.packing.layout import Layout
 from ssl3d.data.packing.own import OWN_FILES, own_files
 from ssl3d.data.packing.settings import PackSettings
@@ -54,9 +54,9 @@ def _find_known(files: Sequence[Path], settings: PackSettings) -> list[Layout]:
         modelnet.fewshot,
         scanobjectnn.variants,
         shapenet.shapenet55,
-        parts.hdf5,
-        parts.text,
-        parts.densepoint,
+        shapenetpart.hdf5,
+        shapenetpart.text,
+        shapenetpart.densepoint,
         partial(scannet.cubes, edge=settings.cube, points=settings.points or scannet.POINTS),
     )
     found: dict[tuple[Path, str], Layout] = {}

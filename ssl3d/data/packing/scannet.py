@@ -9,7 +9,7 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.wording import counted
-from ssl3d.data.packing.layout import Entry, Item, Layout, find, read_list
+from ssl3d.data.packing.layout import Item, Layout, SourceFile, find, read_list
 from ssl3d.data.readers import read_shape
 
 POINTS = 4096
@@ -32,7 +32,7 @@ def cubes(files: Sequence[Path], edge: float, points: int) -> Iterator[Layout]:
         for scan in read_list(listing)
     }
     entries = [
-        Entry(
+        SourceFile(
             folder / f"{scan}_vh_clean_2.ply",
             partial(_cut, scan=scan, split=splits.get(scan), edge=edge, points=points),
         )

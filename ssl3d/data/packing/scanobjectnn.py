@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ssl3d.data.packing.archives import read_hdf5
-from ssl3d.data.packing.layout import Entry, Layout, find
+from ssl3d.data.packing.layout import Layout, SourceFile, find
 
 # In the order of the labels, which is not alphabetical.
 CLASSES = "bag bin box cabinet chair desk display door shelf table bed pillow sink sofa toilet".split()  # noqa: SIM905
@@ -24,7 +24,7 @@ def variants(files: Sequence[Path]) -> Iterator[Layout]:
             if root.name.startswith("split") or root.name.endswith("nobg") == background:
                 continue
             entries = [
-                Entry(root / f"{prefix}_objectdataset{suffix}.h5", partial(read_hdf5, split=split))
+                SourceFile(root / f"{prefix}_objectdataset{suffix}.h5", partial(read_hdf5, split=split))
                 for prefix, split in (("training", "train"), ("test", "test"))
             ]
             yield Layout(

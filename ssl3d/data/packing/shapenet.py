@@ -28,12 +28,14 @@ def shapenet55(files: Sequence[Path]) -> Iterator[Layout]:
         if not all(path.name[:8] in labels for path in matches):
             continue
         lists = _find_lists(folder)
-        splits: dict[str, str | None] = dict.fromkeys(path.name for path in matches)
+        splits: list[tuple[str, str | None]] = [(path.name, None) for path in matches]
         if lists:
-            splits = {
-                name: split for split in ("train", "test") for name in read_list(lists / f"{split}.txt")
-            }
-        if strange := [name for name in splits if name[:8] not in labels]:
+            splits = [
+                (name, split)
+                for split in ("train", "test")
+                for name in dict.fromkeys(read_list(lists / f"{split}.txt"))
+            ]
+        if strange := [name for name, _ in splits if name[:8] not in labels]:
             raise BadInput(
                 f"The lists in {lists} name '{strange[0]}', which is no model. Download them again."
             )
@@ -41,10 +43,7 @@ def shapenet55(files: Sequence[Path]) -> Iterator[Layout]:
             "shapenet55",
             "ShapeNet55",
             folder.parent,
-            [
-                single(folder / name, Path(name).stem, labels[name[:8]], split)
-                for name, split in splits.items()
-            ],
+            [single(folder / name, Path(name).stem, labels[name[:8]], split) for name, split in splits],
             list(SYNSETS.values()),
             published={"train": 41952, "test": 10518},
             notes=[] if lists else [f"For the official split, put Point-BERT's ShapeNet-55 beside {folder}."],

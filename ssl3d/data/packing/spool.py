@@ -39,7 +39,7 @@ class SpooledCloud:
             content.digest(),
             len(cloud["points"]),
             tuple(field for field in ("colors", "parts") if field not in cloud),
-            tuple(np.unique(cloud["parts"]).tolist()) if "parts" in cloud else (),
+            tuple(np.unique(cloud["parts"][cloud["parts"] >= 0]).tolist()) if "parts" in cloud else (),
         )
 
 

@@ -28,7 +28,7 @@ class Shape:
     colors: np.ndarray | None = None
     """(N, 3); uint8 once `cleaned`."""
     parts: np.ndarray | None = None
-    """(N,); uint8 once `cleaned`."""
+    """(N,); from 0 to 255 once `cleaned`, and -1 for a point without a label."""
     dropped: int = 0
     """How many placeholder points, with a NaN or infinite coordinate, were taken out."""
     doubt: str = ""
@@ -114,7 +114,9 @@ def _color_bytes(colors: np.ndarray | None) -> np.ndarray | None:
 
 
 def _part_bytes(parts: np.ndarray | None) -> np.ndarray | None:
-    return parts.astype(np.uint8) if parts is not None and are_bytes(parts) else None
+    if parts is None or not are_bytes(np.maximum(parts, 0)):
+        return None
+    return parts.astype(np.uint8) if parts.min() >= 0 else np.where(parts < 0, -1, parts).astype(np.int16)
 
 
 def are_bytes(values: np.ndarray) -> bool:

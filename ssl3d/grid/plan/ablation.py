@@ -1,4 +1,4 @@
-"""An ablation file and the command line, spread out into cells. Every list is an axis."""
+"""An ablation file and the command line, spread out into combinations. Every list is an axis."""
 
 import math
 from collections import defaultdict
@@ -24,11 +24,11 @@ Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Cell:
+class Combination:
     values: Values
     evaluations: list[Values]
     other_axes: Values
-    """What tells it from the cells that have the same main axes."""
+    """What tells it from the combinations that have the same main axes."""
 
     @property
     def main_axes(self) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ class Cell:
 @dataclass(frozen=True)
 class Ablation:
     name: str
-    cells: list[Cell]
+    combinations: list[Combination]
     """Those that the filter selects."""
     controlled: frozenset[str]
     """The encoders for which it lists the pretext `none`."""
@@ -65,16 +65,24 @@ class Ablation:
         grids = [[shared, _layer(grid), given] for grid in _entries("grids", whole["grids"]) or [{}]]
         _check_size("runs", sum(_size(layers) for layers in grids), MOST_RUNS)
 
-        cells = [cell for layers in grids for cell in _cells(layers)]
+        combinations = [combination for layers in grids for combination in _combinations(layers)]
         excluded = [flatten(pattern) for pattern in _entries("exclude", whole["exclude"])]
         if not given.keys() & set(AXES):  # else the command line may have removed what they name
             for pattern in excluded:
-                _check_values({k: v for k, v in pattern.items() if k not in given}, (c.values for c in cells))
-        cells = [cell for cell in cells if not any(_matches(cell.values, pattern) for pattern in excluded)]
+                _check_values(
+                    {k: v for k, v in pattern.items() if k not in given}, (c.values for c in combinations)
+                )
+        combinations = [
+            combination
+            for combination in combinations
+            if not any(_matches(combination.values, pattern) for pattern in excluded)
+        ]
         return cls(
             name=checked_name("an ablation", str(whole["name"])),
-            cells=_selected(_told_apart(cells), only),
-            controlled=frozenset(cell.main_axes[0] for cell in cells if cell.main_axes[1] == "none"),
+            combinations=_selected(_told_apart(combinations), only),
+            controlled=frozenset(
+                combination.main_axes[0] for combination in combinations if combination.main_axes[1] == "none"
+            ),
             cluster=cluster,
             recipe=_recipe(grids),
             is_part=bool(only or given.keys() & {*AXES, "evaluate"}),
@@ -136,12 +144,12 @@ def _span(layers: Sequence[Values]) -> Iterator[Values]:
         yield values
 
 
-def _cells(layers: Sequence[Values]) -> list[Cell]:
+def _combinations(layers: Sequence[Values]) -> list[Combination]:
     layers = [dict(layer) for layer in layers]
     entries = [layer.pop("evaluate") for layer in layers if "evaluate" in layer]
     for_all = [take_group(layer, "evaluate") for layer in layers]
     evaluations = _evaluations(entries[-1] if entries else [], for_all)
-    return [Cell({"seed": "0"} | values, evaluations, {}) for values in _span(layers)]
+    return [Combination({"seed": "0"} | values, evaluations, {}) for values in _span(layers)]
 
 
 def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
@@ -160,16 +168,21 @@ def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
     return [values for layers in grids for values in _span(layers)]
 
 
-def _told_apart(cells: list[Cell]) -> list[Cell]:
+def _told_apart(combinations: list[Combination]) -> list[Combination]:
     alike = defaultdict(list)
-    for cell in cells:
-        alike[cell.main_axes].append(cell.values)
+    for combination in combinations:
+        alike[combination.main_axes].append(combination.values)
     varying = {main_axes: varying_keys(group) for main_axes, group in alike.items()}
     return [
         replace(
-            cell, other_axes={key: cell.values[key] for key in varying[cell.main_axes] if key in cell.values}
+            combination,
+            other_axes={
+                key: combination.values[key]
+                for key in varying[combination.main_axes]
+                if key in combination.values
+            },
         )
-        for cell in cells
+        for combination in combinations
     ]
 
 
@@ -178,16 +191,17 @@ def varying_keys(group: Sequence[Values]) -> list[str]:
     return [key for key in keys if any(values.get(key) != group[0].get(key) for values in group)]
 
 
-def _selected(cells: list[Cell], only: Values) -> list[Cell]:
+def _selected(combinations: list[Combination], only: Values) -> list[Combination]:
     only = {key: value.split(",") if isinstance(value, str) else value for key, value in only.items()}
     if "task" in only:
         tasks = {"task": only.pop("task")}
-        _check_values(tasks, [values for cell in cells for values in cell.evaluations])
-        cells = [
-            replace(cell, evaluations=[e for e in cell.evaluations if _matches(e, tasks)]) for cell in cells
+        _check_values(tasks, [values for combination in combinations for values in combination.evaluations])
+        combinations = [
+            replace(combination, evaluations=[e for e in combination.evaluations if _matches(e, tasks)])
+            for combination in combinations
         ]
-    _check_values(only, [cell.values for cell in cells])
-    if not (selected := [cell for cell in cells if _matches(cell.values, only)]):
+    _check_values(only, [combination.values for combination in combinations])
+    if not (selected := [combination for combination in combinations if _matches(combination.values, only)]):
         raise BadInput("No run is left after `exclude` and --only. Loosen them.")
     return selected
 

@@ -10,7 +10,7 @@ from ssl3d.runs import Record
 
 class EncoderCost(NamedTuple):
     clouds_per_second: float
-    """Under `byol`, with 1,024 points."""
+    """The rate under `byol`, with 1,024 points."""
     parameters: float
 
 
@@ -24,6 +24,7 @@ _ENCODER_COSTS = {
     "transformer-large": EncoderCost(550, 303e6),
     "pointmlp": EncoderCost(800, 12.6e6),
     "pointmlp-elite": EncoderCost(2_700, 0.45e6),
+    "surfels": EncoderCost(36_000, 0),
 }
 # Against `byol`, which makes two passes forward and backward and two more forward.
 _RELATIVE_COST = {"simsiam": 0.75, "simclr": 0.75, "mae": 1 / 3, "jepa": 0.4, "colorize": 0.6, "none": 0}
@@ -32,7 +33,7 @@ _SUPERVISED_COST = 0.5
 
 class Estimate(NamedTuple):
     gpu_hours: float
-    """Of training, which is nearly all."""
+    """The hours of training, which is nearly all of the work."""
     disk_bytes: float
     """Datasets still to be generated, and the models that stay."""
 
@@ -47,12 +48,13 @@ def estimate(plan: Plan, jobs: Sequence[Job]) -> Estimate:
         for record in job.records:
             if "train" in record.settings:
                 seconds += _byol_clouds(plan, record) / network.clouds_per_second
-                disk += 4 * network.parameters * ("folds" not in record.settings)
+                models = int("folds" not in record.settings) if record.run else 2  # A run has its twin too.
+                disk += 4 * network.parameters * models
     return Estimate(seconds / 3600, disk)
 
 
 def _byol_clouds(plan: Plan, record: Record) -> float:
-    """The work of training, in clouds under `byol`."""
+    """Return the work of training, in clouds under `byol`."""
     settings, train = record.settings, record.settings["train"]
     cost = _SUPERVISED_COST if record.run else _RELATIVE_COST.get(settings["pretext"]["name"], 1)
     if train["steps"]:

@@ -1,18 +1,20 @@
-"""From the cells of an ablation to checked runs and evaluations, with their controls."""
+"""From the combinations of an ablation to checked runs and evaluations, with their controls."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.notation import flatten
+from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.evaluation import plan_evaluation
-from ssl3d.grid.plan.ablation import Ablation, Cell, Values, varying_keys
+from ssl3d.grid.plan.ablation import Ablation, Combination, Values, varying_keys
 from ssl3d.runs import Record
+from ssl3d.runs.shape_scores import SURFELS
 from ssl3d.training import NotApplicable, control_of, plan_run
 from ssl3d.training.run_settings import CONTROL
 
@@ -51,11 +53,11 @@ class Plan:
         self.considered: set[str] = set()
         self._datasets: dict[str, DatasetInfo | NotPacked] = {}
 
-        trained = [cell for cell in ablation.cells if cell.values.get("pretext") != CONTROL]
-        paired = {cell.network for cell in trained}
-        alone = [cell for cell in ablation.cells if cell.network not in paired]
-        for cell in trained + alone:
-            self._add_cell(cell)
+        trained = [x for x in ablation.combinations if not _is_control(x)]
+        paired = {combination.network for combination in trained}
+        alone = [combination for combination in ablation.combinations if combination.network not in paired]
+        for combination in trained + alone:
+            self._add_combination(combination)
         tell_controls_apart(self.runs.values())
 
     def describe(self, workspace: Workspace, name: str) -> DatasetInfo:
@@ -71,25 +73,27 @@ class Plan:
     def dataset(self, name: str) -> DatasetInfo:
         return self.describe(self.workspace, name)
 
-    def _add_cell(self, cell: Cell) -> None:
-        values, is_control = cell.values, cell.values.get("pretext") == CONTROL
+    def _add_combination(self, combination: Combination) -> None:
+        values, is_control = combination.values, _is_control(combination)
         if is_control:
             values = {key: value for key, value in values.items() if not key.startswith("pretext.")}
-        with self._leaving_out(_name("/".join(cell.main_axes), cell.other_axes)):
-            run = self._add_run(plan_run(self.workspace, values, self.describe), cell)
+            values["pretext"] = CONTROL
+        with self._leaving_out(_name("/".join(combination.main_axes), combination.other_axes)):
+            run = self._add_run(plan_run(self.workspace, values, self.describe), combination)
             if values["encoder"] in self.ablation.controlled and not is_control:
-                run.control = self._add_run(control_of(self.workspace, run.record), cell).record.id
+                run.control = self._add_run(control_of(self.workspace, run.record), combination).record.id
 
-    def _add_run(self, record: Record, cell: Cell) -> PlannedRun:
-        resolved = flatten(record.settings) if cell.other_axes else {}
+    def _add_run(self, record: Record, combination: Combination) -> PlannedRun:
+        resolved = flatten(record.settings) if combination.other_axes else {}
         axes = {
-            key: text if resolved.get(key) is None else resolved[key] for key, text in cell.other_axes.items()
+            key: text if resolved.get(key) is None else resolved[key]
+            for key, text in combination.other_axes.items()
         }
         run = self.runs.setdefault(record.id, PlannedRun(record, axes))
         if not run.is_control and run.record.settings != record.settings:
             same = _name(record.name, axes)
             log.warning("%s is the run %s: what differs does not change the result.", same, run.name)
-        for values in cell.evaluations:
+        for values in _with_validation(combination, run):
             with self._leaving_out(f"{values.get('dataset')}/{values.get('task')}"):
                 evaluation = plan_evaluation(self.workspace, record, values, self.describe)
                 run.evaluations[evaluation.id] = evaluation
@@ -109,6 +113,28 @@ class Plan:
             hint = " In an ablation a list is an axis, so write one list as [[1, 2]]." * wants_list
             place = "" if "(In " in str(error) else f" (In {name.removeprefix('None/')}.)"
             raise BadInput(f"{error}{hint}{place}") from None
+
+
+def _is_control(combination: Combination) -> bool:
+    """Tell whether it has no pretext, or an encoder that has nothing to learn from one."""
+    return combination.values.get("pretext") == CONTROL or combination.values.get("encoder") == SURFELS
+
+
+def _with_validation(combination: Combination, run: PlannedRun) -> list[Values]:
+    """Return the evaluations, and each on validation shapes too where there are settings to choose among."""
+
+    def task(values: Values) -> str:
+        return digest({key: value for key, value in values.items() if not key.startswith("train.")})
+
+    swept = list(combination.other_axes)
+    if run.is_control:  # It is chosen with its run, or else by the settings that an untrained encoder has.
+        swept = [key for key in swept if _is_control(combination) and key.startswith(("encoder.", "points"))]
+    tested = [
+        x for x in combination.evaluations if x.get("split", "test") == "test" and x["task"] != "projection"
+    ]
+    recipes = Counter(map(task, tested))
+    validated = [values | {"split": "validation"} for values in tested if swept or recipes[task(values)] > 1]
+    return combination.evaluations + validated
 
 
 def tell_controls_apart(runs: Iterable[PlannedRun]) -> None:

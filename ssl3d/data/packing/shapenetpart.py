@@ -13,7 +13,7 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.packing.archives import find_ply_data
-from ssl3d.data.packing.layout import Entry, Item, Layout, find
+from ssl3d.data.packing.layout import Item, Layout, SourceFile, find
 from ssl3d.data.packing.own import SPLIT_FOLDERS
 from ssl3d.data.packing.shapenet import SYNSETS
 from ssl3d.data.readers.formats import read_shape
@@ -30,7 +30,7 @@ _SPLIT_LISTS = r"shuffled_(train|val|test)_file_list\.json"
 _DENSEPOINT_FIELDS = ["x", "y", "z", "red", "green", "blue", "nx", "ny", "nz", "label"]
 
 
-def _shapenetpart(form: str, root: Path, entries: list[Entry]) -> Layout:
+def _shapenetpart(form: str, root: Path, entries: list[SourceFile]) -> Layout:
     published = {"train": 12137, "val": 1870, "test": 2874}
     title = f"ShapeNetPart ({form})"
     return Layout("shapenetpart", title, root, entries, CLASSES, CLASS_PARTS, published=published)
@@ -50,26 +50,29 @@ def text(files: Sequence[Path]) -> Iterator[Layout]:
             if not (root / "train_test_split").is_dir():
                 continue
             entries = []
-            for (synset, model), split in _read_splits(sorted(root.glob("train_test_split/*"))).items():
+            for synset, model, split in _read_splits(sorted(root.glob("train_test_split/*"))):
                 if SYNSETS.get(synset) not in CLASSES:
                     raise BadInput(f"The lists in {root} name '{synset}', which is no ShapeNetPart category.")
                 label = CLASSES.index(SYNSETS[synset])
                 entries.append(
-                    Entry(root / pattern.format(synset, model), partial(read, label=label, split=split))
+                    SourceFile(root / pattern.format(synset, model), partial(read, label=label, split=split))
                 )
             yield _shapenetpart(form, root, entries)
 
 
-def _read_splits(files: Sequence[Path]) -> dict[tuple[str, str], str]:
-    """The official split of each synset and model, from the lists among `files`."""
-    splits = {}
+def _read_splits(files: Sequence[Path]) -> list[tuple[str, str, str]]:
+    """Return the synset, model and split of each line of the official lists among `files`.
+
+    A few models are in two lists. The official loaders put those in both splits.
+    """
+    listed = []
     for root, _ in find(files, _SPLIT_LISTS):
         for split in ("train", "val", "test"):
             with reading(path := root / f"shuffled_{split}_file_list.json"):
                 for line in json.loads(path.read_bytes()):
                     synset, model = line.split("/")[-2:]
-                    splits[synset, model] = split
-    return splits
+                    listed.append((synset, model, split))
+    return list(dict.fromkeys(listed))
 
 
 def _read_with_normals(path: Path, label: int, split: str) -> list[Item]:
@@ -88,18 +91,18 @@ def _read_pts_and_seg(path: Path, label: int, split: str) -> list[Item]:
 
 
 def densepoint(files: Sequence[Path]) -> Iterator[Layout]:
-    """Told by its vertices, since copies name their folders differently. Part ids give the category."""
+    """Recognise DensePoint by its vertices, since copies name their folders differently."""
     clouds = [path for path in files if path.suffix == ".ply"]
     probes = clouds[:: 1 + len(clouds) // 16]
     if 2 * sum(map(_is_densepoint, probes)) <= len(probes):
         return
     root = Path(os.path.commonpath([path.parent for path in clouds]))
-    listed = {model: split for (_, model), split in _read_splits(files).items()}
+    listed = {model: split for _, model, split in _read_splits(files)}
     entries = []
     for path in clouds:
         folders = (SPLIT_FOLDERS.get(folder.lower()) for folder in path.parent.relative_to(root).parts)
         split = next(filter(None, folders), listed.get(path.stem))
-        entries.append(Entry(path, partial(_read_densepoint, split=split)))
+        entries.append(SourceFile(path, partial(_read_densepoint, split=split)))
     yield Layout("densepoint", "DensePoint", root, entries, CLASSES, CLASS_PARTS)
 
 

@@ -1,4 +1,4 @@
-"""From what the user wrote to an evaluation: its settings, its name and its id."""
+"""From what the user wrote to an evaluation's record: its settings, its name and its id."""
 
 import json
 from collections.abc import Mapping
@@ -25,16 +25,16 @@ _remembered = lru_cache(4096)
 def plan_evaluation(
     workspace: Workspace, run: Record, values: Mapping[str, Any], describe: Describe = describe
 ) -> Record:
-    """An evaluation of a run, which need not be trained yet.
+    """Return the record of an evaluation of a run, which need not be trained yet.
 
-    Raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
+    It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     """
     name, key, settings = _plan(workspace, run.settings, values, describe)
     return Record(digest(run.id, name, key), name, settings, run.id)
 
 
 def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> Record:
-    """An evaluation of any model. One that is no run of this workspace goes by its fingerprint."""
+    """Return the record of an evaluation of any model. One that is no run here goes by its fingerprint."""
     home = Folder(model.folder.resolve().parent)
     if home.path.parent == workspace.runs.resolve() and home.file("record").exists():
         return plan_evaluation(workspace, home.record(), values)
@@ -48,8 +48,9 @@ def task_of(record: Record) -> Task:
 
 
 def is_current(record: Record, data: DatasetInfo) -> bool:
-    """Whether the dataset and the code are still those that `record` was planned for."""
-    key = digest(task_of(record), data.fingerprint)
+    """Tell whether the dataset and the code are still those that `record` was planned for."""
+    task = task_of(record)
+    key = digest(task, data.fingerprint, *task.revisions(data))
     return record.id == digest(record.run or record.settings["model"], record.name, key)
 
 
@@ -58,7 +59,7 @@ def trains(record: Record) -> bool:
 
 
 def task_settings(name: str) -> set[str]:
-    """The keys that a task accepts: groups such as `train`, and dotted keys such as `train.steps`."""
+    """Return the keys that a task accepts: groups such as `train`, and dotted keys such as `train.steps`."""
     kind = type(_read(_as_text({"task": name, "dataset": "any"})))
     return {*kind.model_fields, *kind.dotted_keys()} - {"name"}
 
@@ -90,7 +91,7 @@ def _plan(
             "Raise points, or pack the dataset with more."
         )
     seed = run["seed"] if task.seed is None else task.seed
-    name, key, settings = _resolve(text, points, seed, data.fingerprint)
+    name, key, settings = _resolve(text, points, seed, data.fingerprint, *task.revisions(data))
     return name, key, json.loads(settings)
 
 
@@ -108,14 +109,14 @@ def _read(text: str) -> Task:
 
 
 @_remembered
-def _resolve(text: str, points: int, seed: int, fingerprint: str) -> tuple[str, str, str]:
-    """The name, the hash and the settings. The name owes nothing to the run, so that runs share it."""
+def _resolve(text: str, points: int, seed: int, *data: str) -> tuple[str, str, str]:
+    """Return the name, the hash and the settings. The name owes nothing to the run, so that runs share it."""
     asked = _read(text)
     protocol = _read(_as_text({"task": asked.name, "dataset": asked.dataset}))
     name = f"{asked.dataset}/{'-'.join([asked.name, *asked.variant(protocol)])}"
     task = asked.replace(points=points, seed=seed)
     settings = task.dump()
-    return name, digest(task, fingerprint), _as_text({"task": settings.pop("name"), **settings})
+    return name, digest(task, *data), _as_text({"task": settings.pop("name"), **settings})
 
 
 @_remembered
