@@ -15,7 +15,7 @@ import torch
 from ssl3d.evaluation.finetune import Classification
 from ssl3d.evaluation.networks import Classifier, PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
-from ssl3d.evaluation.planning import task_of
+from ssl3d.evaluation.records import task_of
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.grid.plan.ablation import Ablation
 from ssl3d.layers import recompute_activations
@@ -42,9 +42,9 @@ class Training(NamedTuple):
 def trainings(ablation: str) -> dict[Training, RunSettings]:
     """Return each distinct training of an ablation, with the settings of a run that has it."""
     found: dict[Training, RunSettings] = {}
-    for cell in Ablation.read(ablation, {}, {}).cells:
-        run = RunSettings.read(cell.values)
-        tasks = [task_of(Record("", "", values)) for values in cell.evaluations]
+    for combination in Ablation.read(ablation, {}, {}).combinations:
+        run = RunSettings.read(combination.values)
+        tasks = [task_of(Record("", "", values)) for values in combination.evaluations]
         methods = [
             (task.name, task.train, task.points or task.protocol_points)
             for task in tasks

@@ -1,16 +1,12 @@
 """Full-size trainings, by the pretend GPU's count."""
 
-import functools
-
 import pytest
 from count_memory import USABLE_SHARE, Training, peak_gib, trainings
 
 from ssl3d.layers import recompute_activations
 from ssl3d.training import RunSettings
 
-ENCODERS = ["pointmlp", "pointmlp-elite", "transformer", "transformer-base", "pointnet2", "dgcnn"]
-ENCODERS += ["pointnet", "pointnet-plain"]
-full = functools.cache(functools.partial(trainings, "full"))
+FULL = trainings("full")
 
 
 def count(encoder, method, clouds):
@@ -18,13 +14,9 @@ def count(encoder, method, clouds):
     return peak_gib(Training(encoder, method, clouds, 1024), run)
 
 
-def test_no_encoder_of_full_is_left_out():
-    assert {training.encoder for training in full()} <= {*ENCODERS, "surfels"}
-
-
-@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("encoder", sorted({training.encoder for training in FULL}))
 def test_every_training_of_full_fits_a_card_of_40_gib(encoder):
-    peaks = {key: peak_gib(key, run) for key, run in full().items() if key.encoder == encoder}
+    peaks = {key: peak_gib(key, run) for key, run in FULL.items() if key.encoder == encoder}
     assert {"swav", "finetune", "partseg"} <= {training.method for training in peaks}
     assert not {training: gib for training, gib in peaks.items() if gib > USABLE_SHARE * 40}
 
