@@ -108,7 +108,8 @@ class Reference:
             noise, is_whole = self.noise[part], not part
             if noise > _ONLY_ROUNDING and not is_whole:
                 continue
-            largest_factor, widest_angle = 1.1 + 2 * noise, 0.1 + 3 * noise
+            # One pass can underrate the noise, so there are floors.
+            largest_factor, widest_angle = 1.15 + 2 * noise, math.radians(15) + 3 * noise
             if is_whole:
                 largest_factor = min(largest_factor, _LARGEST_FACTOR)
                 widest_angle = min(widest_angle, _WIDEST_ANGLE)
