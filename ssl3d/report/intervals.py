@@ -14,11 +14,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import chdtri, digamma, polygamma, stdtrit
+from scipy.special import betaln, stdtrit
 
 # However alike a few variances look, they lend each other no more degrees of freedom than this.
 _MOST_BORROWED = 20
+_NEARLY_AS_LIKELY = 0.25
 
 
 class Sample(NamedTuple):
@@ -185,15 +185,10 @@ def _moderated(noises: list[list[_SeedNoise]]) -> list[list[_SeedNoise]]:
         sources[part.source].append(part)
     if len(sources) < 3:
         return noises
-    halves = np.array([parts[0].freedom / 2 for parts in sources.values()])
-    logs = np.log([fmean(part.variance for part in parts) for parts in sources.values()])
-    logs += np.log(halves) - digamma(halves)
-    # Few variances can look alike by chance, so their spread is taken at its upper quartile.
-    spread = logs.var(ddof=1) * (len(logs) - 1) / chdtri(len(logs) - 1, 0.75)
-    excess = max(spread - polygamma(1, halves).mean(), polygamma(1, _MOST_BORROWED / 2))
-    borrowed = 2 * brentq(lambda half: polygamma(1, half) - excess, 1e-6, _MOST_BORROWED)
-    borrowed = min(borrowed, halves.sum() - halves.max())
-    usual = math.exp(logs.mean() + digamma(borrowed / 2) - math.log(borrowed / 2))
+    freedoms = np.array([parts[0].freedom for parts in sources.values()])
+    usual, borrowed = _prior(
+        np.array([fmean(x.variance for x in parts) for parts in sources.values()]), freedoms
+    )
 
     def moderate(part: _SeedNoise) -> _SeedNoise:
         freedom = part.freedom + borrowed
@@ -201,3 +196,20 @@ def _moderated(noises: list[list[_SeedNoise]]) -> list[list[_SeedNoise]]:
         return part._replace(variance=max(part.variance, drawn), freedom=freedom)
 
     return [[moderate(part) for part in noise] for noise in noises]
+
+
+def _prior(variances: np.ndarray, freedoms: np.ndarray) -> tuple[float, float]:
+    """Return the usual variance, and its degrees of freedom, such that the `variances` follow an F law.
+
+    Few variances can look alike by chance, so it takes the fewest degrees that fit nearly as well as any.
+    """
+    degrees = np.geomspace(0.1, min(_MOST_BORROWED, (freedoms.sum() - freedoms.max()) / 2), 24)[:, None]
+    usual = np.full_like(degrees, np.median(variances))
+    for _ in range(30):  # These are EM steps.
+        precisions = (degrees + freedoms) / (degrees * usual + freedoms * variances)
+        usual = 1 / precisions.mean(1, keepdims=True)
+    ratios = freedoms * variances / (degrees * usual)
+    fits = freedoms / 2 * np.log(ratios) - (freedoms + degrees) / 2 * np.log1p(ratios)
+    likelihoods = (fits - betaln(freedoms / 2, degrees / 2)).sum(1)
+    chosen = np.argmax(likelihoods >= likelihoods.max() - _NEARLY_AS_LIKELY)
+    return float(usual[chosen, 0]), float(degrees[chosen, 0])

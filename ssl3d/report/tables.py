@@ -121,7 +121,7 @@ class Table:
     def groups(self) -> dict[str, list[Row]]:
         """The rows for each pretraining dataset, from the smallest to the largest."""
         arms = _own_rows(self.shown)
-        arms.sort(key=lambda x: (x.is_control, x.settings.get("data.shapes") or 0, x.dataset, x.encoder))
+        arms.sort(key=lambda x: (x.is_control, x.settings.get("data.shapes") or 0, x.dataset, self.place(x)))
         return {
             dataset: [self._row(*row) for row in grouped(members, lambda arm: self.place(arm)[0]).items()]
             for dataset, members in grouped(arms, lambda arm: arm.dataset).items()
