@@ -1,4 +1,4 @@
-# The study in docs/results.md: small networks on generated shapes, in under an hour of one CPU core.
+# The study in docs/results.md: small networks on generated shapes, in about half an hour of one CPU core.
 encoder: {preset: small}
 pretext: {preset: small}
 dataset: composite-100k
@@ -7,7 +7,7 @@ points: 256
 train: {steps: 1500, batch_size: 32}
 
 grids:
-  - {encoder: pointnet-plain, pretext: [simclr, byol, mae, none], dataset: [composite-100k, simpleshape-100k]}
+  - {encoder: pointnet-plain, pretext: [simclr, byol, mae, none]}
   - {encoder: dgcnn, pretext: [byol, none]}
   - {encoder: transformer, pretext: [mae, none]}
 

@@ -48,6 +48,8 @@ def evaluate(
         *result.get("notes", []),
         *(f"Picture: {picture}" for picture in pictures),
     ]
+    if "baselines" not in result and record.run:
+        shown.append("This result is from an earlier version. `ssl3d rescore` adds its twin and its floor.")
     if seen := result.get("seen_shapes"):
         shown.append(f"The run was pretrained on {seen:,} of these shapes. `ssl3d report` leaves them out.")
     return Reply(document if world.is_main else None, shown, then=world.leave)

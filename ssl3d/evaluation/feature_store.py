@@ -32,7 +32,7 @@ class FeatureStore:
         return FileLock(self.path / "lock")
 
     def read(self) -> tuple[np.ndarray, dict[str, Any]] | None:
-        """The features and their details. None if they are absent or damaged: they can be made again."""
+        """Return the features and their details, or None if they are absent or damaged."""
         with suppress(FileNotFoundError, Damaged, ValueError, KeyError):
             details = read_document(self.path / "features.json", version=FORMAT, remedy="")
             features = np.memmap(self.path / "features.f32", np.float32, "r", shape=tuple(details["shape"]))
@@ -55,5 +55,5 @@ class FeatureStore:
 
 
 def _checksum(features: np.ndarray) -> int:
-    """The CRC of each row's wrapping sum, which runs at the speed of memory, as a large search needs."""
+    """Return the CRC of the rows' wrapping sums. That runs at the speed of memory, as a search needs."""
     return zlib.crc32(features.view(np.uint32).sum(1, dtype=np.uint32).tobytes())

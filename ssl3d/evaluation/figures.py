@@ -15,7 +15,7 @@ _LONGEST_NAME = 24
 
 
 def draw_confusion(confusion: np.ndarray, classes: Sequence[str], path: Path) -> None:
-    """Each row as shares of its true class."""
+    """Draw each row as shares of its true class."""
     side = 4 + 0.12 * min(len(classes), _MOST_NAMES)
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
@@ -31,7 +31,7 @@ def draw_confusion(confusion: np.ndarray, classes: Sequence[str], path: Path) ->
 def draw_projection(
     plane: np.ndarray, labels: np.ndarray, classes: Sequence[str], title: str, path: Path
 ) -> None:
-    """Points (n, 2) coloured by class. Each name stands on the shape nearest its class's median."""
+    """Draw points (n, 2) coloured by class. Each name stands on the shape nearest its class's median."""
     figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.add_subplot(title=title, xticks=[], yticks=[])
     palette = np.concatenate([colormaps["tab20"](np.r_[0:20:2, 1:20:2]), colormaps["tab20b"](np.arange(20))])

@@ -178,7 +178,7 @@ def _follows_ilas(dataset: str) -> bool:
 
 
 def _on_pretrained_decoder(model: Model, encoder: Encoder, outputs: int) -> PointLabeller:
-    """Where the model has a per-point decoder, every weight but the last layer's transfers."""
+    """Build a labeller. Where the model has a per-point decoder, all but the last layer transfers."""
     width = model.card.head.get("decoder_width")
     network = PointLabeller(encoder, width or _DECODER_WIDTH, outputs)
     if width:

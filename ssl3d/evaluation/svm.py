@@ -30,8 +30,10 @@ def svm_predictions(
     with ThreadPool(1) as thread:
         for rows in _deal(members, pieces):
             gram = _gram(known[rows])
+            # A piece is regularised like the largest exact problem. A higher C would slow libsvm down.
+            scale = min(len(known), MOST_EXACT) / len(rows)
             for index, cost in enumerate(costs):
-                fit = thread.apply_async(SVC(C=cost * pieces, kernel="precomputed").fit, (gram, labels[rows]))
+                fit = thread.apply_async(SVC(C=cost * scale, kernel="precomputed").fit, (gram, labels[rows]))
                 while not fit.ready():
                     fit.wait(0.1)
                 svm = fit.get()

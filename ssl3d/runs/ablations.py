@@ -51,12 +51,12 @@ def ablation_names(workspace: Workspace) -> list[str]:
 
 
 def read_ablation_file(path: Path) -> dict[str, Any]:
-    """Its content. Unless that has a `name`, the file's stands in."""
+    """Return an ablation file's content. Unless that has a `name`, the file's name stands in."""
     return {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")} | read_yaml(path)
 
 
 def read_listing(workspace: Workspace, name: str) -> Listing:
-    """Of the ablation that has this name, or that was launched from this file."""
+    """Return the listing of the ablation that has this name, or that was launched from this file."""
     if Path(name).suffix in (".yaml", ".yml") and Path(name).is_file():
         name = str(read_ablation_file(Path(name))["name"])
     path = _file(workspace, name)

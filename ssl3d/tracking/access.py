@@ -8,7 +8,7 @@ _ESTABLISHED = "01"
 
 
 def is_another_user(client_port: int, server_port: int) -> bool:
-    """Of a connection over loopback. Root, through which some tunnels pass, counts as oneself.
+    """Tell whether a loopback connection is another user's. Root is none: some tunnels pass through it.
 
     False on a system that does not list its sockets, such as macOS.
     """

@@ -33,9 +33,7 @@ class Engine:
         self.model = FlatModel(objective, world.size)
         self.optimiser = GuardedAdamW(self.model, settings, world)
         self.on_gpu = world.device.type == "cuda"
-        has_bf16 = self.on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = settings.precision == "bf16" or (settings.precision == "mixed" and has_bf16)
-        self.gradients = Gradients(objective, self.model, bf16=bf16)
+        self.gradients = Gradients(objective, self.model, bf16=settings.uses_bf16(world.device))
 
     @contextmanager
     def started(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ssl3d.core.errors import BadInput
@@ -111,6 +112,10 @@ class TrainSettings(Settings):
             else f"Set train.micro_batch_size={self.batch_size // ranks}"
         )
         raise BadInput(f"{problem}. {remedy}, or change the number of ranks.")
+
+    def uses_bf16(self, device: torch.device) -> bool:
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return self.precision == "bf16" or (self.precision == "mixed" and has_bf16)
 
     def learning_rate(self, step: int) -> float:
         """The rate of `step`, counted from 0."""

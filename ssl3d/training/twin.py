@@ -66,4 +66,6 @@ def _gather_statistics(
         for step, batches in enumerate(islice(stream, steps - first), first):
             for place, batch in enumerate(batches):
                 torch.manual_seed(derive_seed(run.seed, step, place))
-                pretext(pretext.prepare(batch))
+                views = pretext.prepare(batch)
+                with torch.autocast(device.type, torch.bfloat16, enabled=run.train.uses_bf16(device)):
+                    pretext(views)

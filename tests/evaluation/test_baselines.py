@@ -1,7 +1,10 @@
 """The twin and the floor. Where `SSL3D_TEST_DATA` is set, they are scored on real shapes."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -63,6 +66,7 @@ def test_the_untrained_network_would_show_gains_where_the_twin_shows_none(score,
     [
         {"pretext": "mae+simsiam", "train.micro_batch_size": 4, "train.steps": 80},
         {"pretext": "colorize", "dataset": "composite-endless", "encoder.checkpointing": True},
+        {"pretext": "jepa", "encoder": "transformer"},
         {"pretext": "swav", "dataset": "composite-100+simpleshape-100"},
     ],
     ids=lambda values: values["pretext"],
@@ -116,3 +120,18 @@ def test_surfels_do_well_on_real_shapes(real_data, cli, shapes):
 def test_surfels_of_odd_clouds_are_finite(workspace, make_run, cloud):
     encoder = open_model(make_run({"encoder": "surfels"}).id, workspace).encoder()
     assert encoder(cloud).pooled.isfinite().all() and not list(encoder.parameters())
+
+
+def test_two_ranks_make_the_twin_of_a_loss_that_spans_them(workspace):
+    settings = FROZEN | {
+        "encoder": "pointnet-plain",
+        "encoder.preset": "tiny",
+        "pretext": "simclr",
+        "points": 64,
+    }
+    settings |= {"dataset": "simpleshape-100", "train.steps": 3, "train.micro_batch_size": 4}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    words = ["-m", "ssl3d", "pretrain", *(f"{key}={x}" for key, x in settings.items()), "--json"]
+    answer = subprocess.check_output([*torchrun, *words, "--workspace", workspace.root], timeout=300)
+    folder = Folder(workspace.runs / json.loads(answer)["id"])
+    torch.testing.assert_close(open_model(folder.twin).weights, open_model(folder.model).weights)

@@ -26,6 +26,8 @@ from ssl3d.pretexts.losses import (
     swapped_assignment_loss,
 )
 from ssl3d.pretexts.masked import MaskedPatches
+from ssl3d.training import EngineSettings, TrainSettings, World
+from ssl3d.training.engine import Engine
 
 PARITY = Path(__file__).parents[1] / "parity"
 
@@ -156,3 +158,13 @@ def test_spread_tells_collapse_from_variety():
     torch.manual_seed(0)
     assert spread(torch.randn(512, 64)) == pytest.approx(1, abs=0.02)
     assert spread(F.normalize(torch.randn(1, 64)) * torch.rand(512, 1)) < 1e-6
+
+
+def test_every_term_of_a_sum_hears_of_each_step(monkeypatch):
+    objective, heard = pretext_over("pointnet-plain", "mae+byol"), []
+    monkeypatch.setattr(objective.terms["byol"], "after_step", heard.append)
+    engine = Engine(objective, TrainSettings(steps=2, batch_size=8), 0, World(0, 1, torch.device("cpu")))
+    with engine.started(EngineSettings()):
+        for step in range(2):
+            engine.step(step, [boxes()])
+    assert heard == [0.5, 1]

@@ -117,3 +117,17 @@ def test_colorize_needs_colours_packed_or_not(plan):
             plan({"pretext": "colorize", "dataset": dataset})
     with pytest.raises(NotPacked):
         plan({"pretext": "colorize", "dataset": "densepoint"})
+
+
+@pytest.mark.parametrize(
+    ("values", "revision"),
+    [
+        ({"encoder": "transformer", "pretext": "byol"}, 2),
+        ({"encoder": "transformer", "pretext": "mae+jepa"}, 2),
+        ({"encoder": "transformer", "pretext": "byol", "encoder.drop_path": 0}, 1),
+        ({"encoder": "transformer", "pretext": "simsiam"}, 1),
+        ({"encoder": "dgcnn", "pretext": "jepa"}, 1),
+    ],
+)
+def test_only_runs_whose_teacher_had_stochastic_depth_have_a_new_id(workspace, values, revision):
+    assert plan_run(workspace, values | {"dataset": "composite-1k"}).identity["revision"] == revision

@@ -36,7 +36,7 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_hdf5(path: Path, split: str) -> Iterator[Item]:
-    """The rows of `data`, `label` and, if there, `pid`."""
+    """Yield the rows of `data`, `label` and, if there, `pid`."""
     import h5py
 
     with h5py.File(path, "r", locking=False) as file:
@@ -53,7 +53,7 @@ def read_hdf5(path: Path, split: str) -> Iterator[Item]:
 
 
 def _read_names(path: Path, count: int) -> list[str]:
-    """ModelNet's ply_data_train0.h5 has its models' names in ply_data_train_0_id2file.json."""
+    """Return the rows' names. Those of ply_data_train0.h5 may be in ply_data_train_0_id2file.json."""
     stem = path.stem.rstrip("0123456789")
     listing = path.with_name(f"{stem}_{path.stem.removeprefix(stem)}_id2file.json")
     names = json.loads(listing.read_bytes()) if listing.exists() else []
@@ -63,7 +63,7 @@ def _read_names(path: Path, count: int) -> list[str]:
 
 
 def find_ply_data(files: Sequence[Path], with_parts: bool) -> Iterator[tuple[Path, list[SourceFile]]]:
-    """Folders of ply_data_<split><i>.h5, in which ModelNet40 and ShapeNetPart differ only by their parts."""
+    """Yield the folders of ply_data_<split><i>.h5. ModelNet40's and ShapeNetPart's differ by their parts."""
     lists = dict(find(files, r"(train|val|test)_(?:files|hdf5_file_list)\.txt"))
     for root, matches in find(files, r"ply_data_(train|val|test)\d+\.h5"):
         import h5py

@@ -55,7 +55,7 @@ class Layout:
 def single(
     path: Path, name: str, label: int | None, split: str | None, family: str | None = None
 ) -> SourceFile:
-    """The entry of a file that holds one shape, in a format that `read_shape` knows."""
+    """Return the source for a file that holds one shape, in a format that `read_shape` knows."""
     return SourceFile(path, partial(_read_single, name=name, label=label, split=split, family=family))
 
 
@@ -66,7 +66,7 @@ def _read_single(
 
 
 def find(files: Iterable[Path], pattern: str) -> Iterator[tuple[Path, dict[Path, re.Match[str]]]]:
-    """The files whose paths end in `pattern`, grouped by the folder in which the pattern starts."""
+    """Yield the files whose paths end in `pattern`, grouped by the folder in which the pattern starts."""
     ending = re.compile(f"/{pattern}$")
     found: dict[str, dict[Path, re.Match[str]]] = defaultdict(dict)
     for path in files:
@@ -76,6 +76,6 @@ def find(files: Iterable[Path], pattern: str) -> Iterator[tuple[Path, dict[Path,
 
 
 def read_list(path: Path) -> list[str]:
-    """The names in a text file."""
+    """Return the names in a text file."""
     with reading(path), open_text(path) as file:
         return file.read().split()

@@ -58,7 +58,7 @@ def _read_cache(path: Path, split: str) -> Iterator[Item]:
 
 
 def resampled(files: Sequence[Path]) -> Iterator[Layout]:
-    """The download lists ModelNet10 too, which is a part of ModelNet40."""
+    """Recognise the text download. It lists ModelNet10 too, which is a part of ModelNet40."""
     for size, classes in CLASSES.items():
         for root, _ in find(files, rf"modelnet{size}_(train|test)\.txt"):
             if not any((root / name).is_dir() for name in classes):

@@ -42,7 +42,7 @@ def own_files(root: Path, files: Sequence[Path], with_classes: bool) -> Layout:
 
 
 def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], list[tuple[str, ...]]]:
-    """Each file's split, and its other folders. A `train` among other classes is the vehicle."""
+    """Return each file's split, and its other folders. A `train` among other classes is the vehicle."""
     folders = [name.parts[:-1] for name in names]
     for depth in range(min(map(len, folders))):
         splits = [SPLIT_FOLDERS.get(parts[depth].lower()) for parts in folders]
@@ -59,7 +59,7 @@ def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], l
 
 
 def _take_classes(folders: list[tuple[str, ...]]) -> list[str]:
-    """Each file's class: its first folder, below any that only wraps the others. Empty for a stray file."""
+    """Return each file's class: its first folder below any that wraps all others. A stray file has none."""
     while len({parts[:1] for parts in folders}) == 1 and all(len(parts) > 1 for parts in folders):
         folders = [parts[1:] for parts in folders]
     return [parts[0] if parts else "" for parts in folders]

@@ -17,7 +17,7 @@ USUAL_NAMES = {*DISTRIBUTIONS, "modelnet10"}
 
 
 def recognise(source: Path, files: Sequence[Path], name: str, settings: PackSettings) -> Layout:
-    """The dataset among `files`. Where there are several, `settings.layout` or `name` must say which."""
+    """Return the dataset among `files`. Of several, `settings.layout` or `name` must choose one."""
     if settings.layout not in (None, OWN_FILES, *USUAL_NAMES):
         raise unknown("layout", settings.layout, [OWN_FILES, *USUAL_NAMES])
     found = [] if settings.layout == OWN_FILES else _find_known(files, settings)

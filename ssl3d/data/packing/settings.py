@@ -20,7 +20,7 @@ class PackSettings(Settings):
     skip_bad: bool = False
 
     def options(self) -> list[str]:
-        """The command-line words that give these settings."""
+        """Return the command-line words that give these settings."""
         words = []
         for key, value in self.model_dump(exclude_defaults=True).items():
             words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]

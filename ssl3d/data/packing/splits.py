@@ -36,7 +36,7 @@ def assign_splits(records: Sequence[SpooledCloud], test_fraction: float, seed: i
 
 
 def shuffled_splits(records: Sequence[SpooledCloud], seed: int) -> dict[str, list[SpooledCloud]]:
-    """Sources are often sorted by class, and a stream shuffles only so far."""
+    """Return each split in random order: sources are often sorted, and a stream shuffles only so far."""
     splits = defaultdict(list)
     for record in records:
         splits[str(record.split)].append(record)

@@ -44,7 +44,7 @@ class Combination:
 class Ablation:
     name: str
     combinations: list[Combination]
-    """Those that the filter selects."""
+    """The combinations that `--only` selects."""
     controlled: frozenset[str]
     """The encoders for which it lists the pretext `none`."""
     cluster: Values
@@ -109,7 +109,7 @@ def _entries(key: str, value: Any) -> list[Values]:
 
 
 def _axes(layers: Sequence[Values]) -> dict[str, list[Any]]:
-    """Each key's options, from the last layer that has the key."""
+    """Return each key's options, from the last layer that has the key."""
     latest = {key: value for layer in layers for key, value in layer.items()}
     for key, value in latest.items():
         if key != "evaluate" and (value == [] or (value is None and key in AXES)):
@@ -129,7 +129,7 @@ def _check_size(things: str, count: int, most: int) -> None:
 
 
 def _span(layers: Sequence[Values]) -> Iterator[Values]:
-    """Every choice of one option a key. Later layers win, and within a layer an option's own settings."""
+    """Yield every choice of one option a key. Later layers win, and in a layer an option's own settings."""
     axes = _axes(layers)
     depth = {key: index for index, layer in enumerate(layers) for key in layer}
     for choice in product(*axes.values()):
@@ -153,7 +153,7 @@ def _combinations(layers: Sequence[Values]) -> list[Combination]:
 
 
 def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
-    """The entries, under the settings `evaluate.*`, each of which goes to the tasks that have it."""
+    """Spread out the entries. Each setting under `evaluate.*` goes to the tasks that have it."""
     known = {task: task_settings(task) for task in TASKS}
     every_key = {"task"}.union(*known.values())
     if strangers := {key for layer in for_all for key in layer} - every_key:
@@ -224,6 +224,6 @@ def _check_values(pattern: Values, among: Iterable[Values]) -> None:
 
 
 def _recipe(grids: list[list[Values]]) -> str:
-    """A hash of what stays the same when runs or evaluations are added."""
+    """Return a hash of what stays the same when runs or evaluations are added."""
     growing = (*AXES, "evaluate")
     return digest(sorted({digest({k: v for k, v in _axes(g).items() if k not in growing}) for g in grids}))

@@ -46,7 +46,7 @@ def store(plan: Plan) -> None:
 
 
 def _earlier_parts(plan: Plan) -> Listing:
-    """The parts of one grid add up. Runs under another recipe would pass for its cells, so they do not."""
+    """Return what earlier launches of parts of this grid listed, unless those had another recipe."""
     ablation = plan.ablation
     if ablation.is_part and ablation.name in ablation_names(plan.workspace):
         with suppress(Damaged):
@@ -68,7 +68,7 @@ def _recalled(workspace: Workspace, listing: Listing) -> list[PlannedRun]:
 
 
 def _joined(earlier: list[PlannedRun], now: list[PlannedRun]) -> list[PlannedRun]:
-    """Of two runs or evaluations with one name, the earlier is outdated."""
+    """Join two lists of runs. Of two runs or evaluations with one name, the earlier is outdated."""
     ids, names = {run.record.id for run in now}, {run.name for run in now if not run.is_control}
     runs = {run.record.id: run for run in earlier if run.record.id in ids or run.name not in names}
     for run in now:

@@ -42,7 +42,7 @@ class PlannedRun:
 
 
 class Plan:
-    """Making one checks every setting, and writes nothing."""
+    """The runs and evaluations of an ablation. Making a plan checks every setting, and writes nothing."""
 
     def __init__(self, workspace: Workspace, ablation: Ablation) -> None:
         self.workspace, self.ablation = workspace, ablation
@@ -138,7 +138,7 @@ def _with_validation(combination: Combination, run: PlannedRun) -> list[Values]:
 
 
 def tell_controls_apart(runs: Iterable[PlannedRun]) -> None:
-    """An encoder has several where its runs pool differently, or see other numbers of points."""
+    """Name an encoder's controls by what differs, which is their pooling or their number of points."""
     alike = defaultdict(list)
     for run in runs:
         if run.is_control:
