@@ -13,6 +13,7 @@ import torch
 
 import ssl3d
 from ssl3d.core.workspace import Workspace
+from ssl3d.runs import Folder
 from ssl3d.training.engine import Engine
 
 STOPPED_RUN = "encoder=pointnet-plain pretext=simsiam dataset=packed train.steps=4 train.batch_size=4"
@@ -55,6 +56,21 @@ def test_a_gain_that_lacks_its_twin_is_left_out_until_the_named_command_adds_it(
         x: mean for x, (mean, _) in before.items()
     }
     assert cli(*words)["rescored"] == []
+
+
+def test_rescoring_never_trains_and_gives_no_gain_to_a_score_that_came_out_otherwise(cli, workspace):
+    (run,) = (run for run in cli("status")["runs"] if run["pretext"] == "byol")
+    folders = {
+        x["name"].split("/")[1][:5]: Folder(Path(run["path"], "evaluations", x["id"]))
+        for x in run["evaluations"]
+    }
+    shutil.rmtree(folders["finet"].model)
+    stored = folders["probe"].result()
+    folders["probe"].write("result", stored | {"metrics": stored["metrics"] | {"knn_accuracy": 0.123}})
+    problems = " ".join(cli("rescore")["problems"])
+    assert "is missing" in problems and "knn_accuracy no longer" in problems
+    result = folders["probe"].result()
+    assert result["metrics"]["knn_accuracy"] == 0.123 and "knn_accuracy" not in result["baselines"]["twin"]
 
 
 def test_the_models_give_the_same_answers(cli, workspace):

@@ -54,6 +54,10 @@ def rescore(workspace: Workspace, record: Record) -> Result:
     """
     evaluation = _open(workspace, record, None)
     folder = evaluation.folder
+    if isinstance(evaluation.task, TrainingTask) and not (
+        folder.model.exists() or any(folder.path.glob("folds/*"))
+    ):
+        raise BadInput(f"{folder.model} is missing. Evaluate with --rerun, which trains it again.")
     with folder.locked():
         stored = folder.result() or {"metrics": {}}
         result, shapes = _score(evaluation, record, floor=True)
