@@ -12,7 +12,13 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 # Outside the test cluster, which sets its own, SLURM's commands must not look for a real one.
 os.environ["SLURM_CONF"] = os.devnull
-for inherited in ("SSL3D_WORKSPACE", "SSL3D_PLUGINS", "MLFLOW_TRACKING_URI"):
+for inherited in (
+    "SSL3D_WORKSPACE",
+    "SSL3D_PLUGINS",
+    "SSL3D_DATASETS",
+    "SSL3D_SCRATCH",
+    "MLFLOW_TRACKING_URI",
+):
     os.environ.pop(inherited, None)
 
 

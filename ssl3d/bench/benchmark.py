@@ -61,7 +61,7 @@ def _scratch_beside(workspace: Workspace) -> Iterator[Workspace]:
         scratch = Workspace.at(Path(folder))
         scratch.datasets.mkdir()
         for name in stored_names(workspace):
-            (scratch.datasets / name).symlink_to(workspace.datasets / name)
+            (scratch.datasets / name).symlink_to(workspace.dataset(name))
         yield scratch
 
 

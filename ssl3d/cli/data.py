@@ -113,7 +113,7 @@ def stored_reply(workspace: Workspace, info: "DatasetInfo") -> Reply:
 
 
 def _document(workspace: Workspace, info: "DatasetInfo") -> dict[str, Any]:
-    return asdict(info) | {"fields": sorted(info.fields), "path": workspace.datasets / info.name}
+    return asdict(info) | {"fields": sorted(info.fields), "path": workspace.dataset(info.name)}
 
 
 def _row(info: "DatasetInfo") -> list[object]:

@@ -16,7 +16,7 @@ class Workspace:
 
     @classmethod
     def at(cls, root: "Workspace | str | Path | None" = None) -> "Workspace":
-        """The workspace at `root`, else at `SSL3D_WORKSPACE`, else at `./workspace`."""
+        """Return the workspace at `root`, else at `SSL3D_WORKSPACE`, else at `./workspace`."""
         if isinstance(root, Workspace):
             return root
         path = Path(root or os.environ.get("SSL3D_WORKSPACE") or "workspace").expanduser().resolve()
@@ -27,6 +27,18 @@ class Workspace:
     @property
     def datasets(self) -> Path:
         return self.root / "datasets"
+
+    @property
+    def dataset_path(self) -> list[Path]:
+        """The folders in which datasets are looked up: the workspace's, then those in `SSL3D_DATASETS`."""
+        shared = os.environ.get("SSL3D_DATASETS", "").split(os.pathsep)
+        return [self.datasets, *(Path(folder).expanduser().resolve() for folder in shared if folder)]
+
+    def dataset(self, name: str) -> Path:
+        """Return the folder from which a dataset is read. A new one is written to `datasets` alone."""
+        own, *shared = (parent / name for parent in self.dataset_path)
+        packed = (folder for folder in shared if (folder / "manifest.json").exists())
+        return own if not shared or own.is_dir() else next(packed, own)
 
     @property
     def runs(self) -> Path:
@@ -43,7 +55,7 @@ class Workspace:
 
 
 def checked_name(kind: str, name: str) -> str:
-    """`name`, if it is safe as the name of one folder inside the workspace."""
+    """Return `name`, if it is safe as the name of one folder inside the workspace."""
     if not re.fullmatch(r"\w[\w.-]{0,79}", name):
         raise BadInput(
             f"'{name}' cannot name {kind}. Use up to 80 letters, digits, '_', '-' and '.', "

@@ -9,24 +9,27 @@ from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.generation import generate_dataset
 from ssl3d.data.generators import GENERATORS
 from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo, NotPacked
-from ssl3d.data.manifest import Manifest
+from ssl3d.data.manifest import MANIFEST, Manifest
 from ssl3d.data.mixture import Mixture, describe_mixture
 from ssl3d.data.stream import Source
 
 
 def stored_names(workspace: Workspace) -> list[str]:
-    return sorted(path.name for path in workspace.datasets.glob("[!.]*") if path.is_dir())
+    """Return the names of the workspace's own datasets and of the shared ones."""
+    own = {path.name for path in workspace.datasets.glob("[!.]*/")}
+    shared = (path for folder in workspace.dataset_path[1:] for path in folder.glob(f"[!.]*/{MANIFEST}"))
+    return sorted(own | {path.parent.name for path in shared})
 
 
 def describe(workspace: Workspace, name: str) -> DatasetInfo:
-    """What `name` stands for. It is quick, and generates nothing."""
+    """Return what `name` stands for. It is quick, and generates nothing."""
     weights = read_weighted_sum(name)
     members = [_describe_single(workspace, member) for member in weights]
     return members[0] if len(members) == 1 else describe_mixture(name, members, list(weights.values()))
 
 
 def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
-    if (workspace.datasets / checked_name("a dataset", name)).is_dir():
+    if workspace.dataset(checked_name("a dataset", name)).is_dir():
         return Manifest.load(workspace, name).info(name)
     if generated := GeneratedSet.named(name):
         return generated.info(name)
@@ -38,7 +41,7 @@ def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
 
 
 def open_dataset(workspace: Workspace, name: str) -> Dataset:
-    """A stored dataset, which is generated on first use."""
+    """Open a stored dataset, which is generated on first use."""
     info = describe(workspace, name)
     if not info.is_single:
         raise BadInput(
@@ -51,7 +54,7 @@ def open_dataset(workspace: Workspace, name: str) -> Dataset:
 
 
 def open_source(workspace: Workspace, name: str) -> Source:
-    """Anything that `describe` knows, to train on."""
+    """Open anything that `describe` knows, to train on."""
     info, weights = describe(workspace, name), read_weighted_sum(name)
     if len(weights) > 1:
         return Mixture(info, [open_source(workspace, member) for member in weights], list(weights.values()))

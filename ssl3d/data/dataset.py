@@ -1,19 +1,39 @@
 """Reading a stored dataset. Every array is checked against its checksum as it is read."""
 
+import io
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from ssl3d.core.errors import Damaged
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.info import FIELD_TYPES, Batch
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.order import Order
-from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block
-from ssl3d.data.stream import Finite, RankSlice
+from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block, Shard
+from ssl3d.data.staging import staged
+from ssl3d.data.stream import Finite, Pace, RankSlice, Stream
 
-_INDEXES_KEPT = 512
+_INDEXES_KEPT = 8192
+_FILES_KEPT_OPEN = 256
+"""Parallel file systems punish every open and stat. A million shapes are 245 shards."""
+
+
+class _OpenShard(io.FileIO):
+    """A file that closes, without complaint, once the cache and every reading thread have let go of it."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+@lru_cache(_FILES_KEPT_OPEN)
+def _opened(folder: Path, file: str, reader: object) -> io.FileIO:
+    """Each `reader` opens a shard anew, since it may have been repaired. They share the limit."""
+    return _OpenShard(folder / file)
 
 
 class Dataset(Finite):
@@ -23,8 +43,10 @@ class Dataset(Finite):
         manifest = Manifest.load(workspace, name)
         self.info = manifest.info(name)
         self._shards = manifest.shards
-        self._folder, self._remedy = workspace.datasets / name, manifest.remedy(workspace, name)
+        self._folder, self._remedy = workspace.dataset(name), manifest.remedy(workspace, name)
         self._index = lru_cache(_INDEXES_KEPT)(lambda shard: shard.index(self._folder, self._remedy))
+        self._identity = object()
+        self._copies: Path | None = None
         for shard in manifest.all_shards:
             shard.check_size(self._folder, self._remedy)
 
@@ -35,7 +57,7 @@ class Dataset(Finite):
     def read(
         self, split: str, fields: Collection[str], indices: Sequence[int] | np.ndarray | None = None
     ) -> Batch:
-        """The clouds at `indices`, in that order, or the whole split. Each block is read once."""
+        """Return the clouds at `indices`, in that order, or the whole split. Each block is read once."""
         self.info.require(fields)
         count = self._count(split)
         wanted = np.arange(count) if indices is None else np.asarray(indices, np.int64)
@@ -51,7 +73,7 @@ class Dataset(Finite):
         return _tensors(batch)
 
     def blocks(self, split: str, fields: Collection[str]) -> Iterator[Batch]:
-        """The split in stored order, a few clouds at a time."""
+        """Yield the split in stored order, a few clouds at a time."""
         self.info.require(fields)
         return map(_tensors, self._blocks(split, fields))
 
@@ -66,6 +88,22 @@ class Dataset(Finite):
 
     def order(self, rank_slice: RankSlice) -> Order:
         return Order(self.size, BLOCK_CLOUDS, rank_slice.substreams, rank_slice.seed)
+
+    def paced(
+        self, rank_slice: RankSlice, pace: Pace, fields: Collection[str], device: torch.device
+    ) -> Stream:
+        steps = super().paced(rank_slice, pace, fields, device)
+
+        def from_scratch() -> Stream:
+            with staged(self._folder, self._shards["train"], self.info.fingerprint) as self._copies:
+                try:
+                    yield from steps
+                finally:
+                    if self._copies:  # A deleted copy frees its space only once it is closed.
+                        self._copies = None
+                        _opened.cache_clear()
+
+        return from_scratch()
 
     def reader(self, fields: Collection[str], window: int) -> Callable[[list[int]], Batch]:
         self.info.require(fields)
@@ -87,11 +125,17 @@ class Dataset(Finite):
 
     def _block(self, split: str, fields: Collection[str], number: int) -> Block:
         shard = self._shards[split][number // SHARD_BLOCKS]
-        index = self._index(shard)
-        return {
-            field: shard.read(self._folder, index[field][number % SHARD_BLOCKS], self._remedy)
-            for field in fields
-        }
+        index, tar = self._index(shard), self._open(shard)
+        return {field: shard.read(tar, index[field][number % SHARD_BLOCKS], self._remedy) for field in fields}
+
+    def _open(self, shard: Shard) -> io.FileIO:
+        if self._copies:
+            with suppress(FileNotFoundError):  # It is not copied yet.
+                return _opened(self._copies, shard.file, self._identity)
+        try:
+            return _opened(self._folder, shard.file, self._identity)
+        except FileNotFoundError as error:
+            raise Damaged(f"The shard {error.filename} is missing. {self._remedy}") from None
 
 
 def _tensors(block: Block) -> Batch:

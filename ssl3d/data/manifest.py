@@ -11,6 +11,7 @@ from ssl3d.data.info import DatasetInfo, command_line
 from ssl3d.data.shards import Shard, read_sealed, write_sealed
 
 MANIFEST = "manifest.json"
+_SHARED = "It is a shared dataset: tell its owner, or take its folder out of SSL3D_DATASETS."
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,13 @@ class Manifest:
 
     @classmethod
     def load(cls, workspace: Workspace, name: str) -> "Manifest":
-        if generated := GeneratedSet.named(name):
+        if workspace.dataset(name).parent != workspace.datasets:
+            remedy = _SHARED
+        elif generated := GeneratedSet.named(name):
             remedy = f"Repair it with: {command_line([*generated.command, '--replace'], workspace, name)}"
         else:
             remedy = f"Pack or generate '{name}' again, with --replace."
-        document = read_sealed(workspace.datasets / name / MANIFEST, remedy)
+        document = read_sealed(workspace.dataset(name) / MANIFEST, remedy)
         splits = document.pop("shards")
         return cls(**document, shards={split: [Shard(**each) for each in splits[split]] for split in splits})
 
@@ -60,7 +63,9 @@ class Manifest:
         )
 
     def remedy(self, workspace: Workspace, name: str) -> str:
-        """The sentence that tells how to repair a shard."""
+        """Return the sentence that tells how to repair a shard."""
+        if workspace.dataset(name).parent != workspace.datasets:
+            return _SHARED
         if not self.command:
             return f"Write '{name}' again from its source."
         return f"Repair it with: {command_line(self.command, workspace, name)}"
@@ -70,7 +75,7 @@ class Manifest:
         faults = []
         for shard in self.all_shards:
             try:
-                shard.verify(workspace.datasets / name, remedy="")
+                shard.verify(workspace.dataset(name), remedy="")
             except Damaged as fault:
                 faults.append(str(fault).strip())
         return faults

@@ -6,11 +6,13 @@ fetch and check any member alone, which makes shuffling and resuming cheap.
 
 import hashlib
 import io
+import os
 import tarfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +44,16 @@ class Shard:
 
     @classmethod
     def recorded_at(cls, path: Path) -> "Shard":
-        """What the index says of the tar at `path`. It is written last, so it marks a finished shard."""
+        """Return what the index says of the tar at `path`. Being written last, it marks a whole shard."""
         return cls(**read_sealed(path.with_suffix(".json"), remedy="")["shard"])
 
     def check_size(self, folder: Path, remedy: str) -> None:
         path = folder / self.file
-        if not path.is_file():
-            raise Damaged(f"The shard {path} is missing. {remedy}")
-        if (size := path.stat().st_size) != self.size:
+        try:
+            size = path.stat().st_size
+        except FileNotFoundError:
+            raise Damaged(f"The shard {path} is missing. {remedy}") from None
+        if size != self.size:
             raise Damaged(f"The shard {path} has {size:,} bytes instead of {self.size:,}. {remedy}")
 
     def verify(self, folder: Path, remedy: str) -> None:
@@ -65,15 +69,12 @@ class Shard:
             raise self._altered(folder, remedy)
         return {field: np.array(members) for field, members in document["members"].items()}
 
-    def read(self, folder: Path, member: np.ndarray, remedy: str) -> np.ndarray:
-        """The array that `member`, a row of the index, points to."""
+    def read(self, tar: FileIO, member: np.ndarray, remedy: str) -> np.ndarray:
+        """Return the array that `member`, a row of the index, points to in the open `tar`."""
         offset, length, checksum = member.tolist()
-        self.check_size(folder, remedy)
-        with (folder / self.file).open("rb") as tar:
-            tar.seek(offset)
-            data = tar.read(length)
+        data = os.pread(tar.fileno(), length, offset)
         if zlib.crc32(data) != checksum:
-            raise self._altered(folder, remedy)
+            raise self._altered(Path(str(tar.name)).parent, remedy)
         return np.load(io.BytesIO(data), allow_pickle=False)
 
     def _altered(self, folder: Path, remedy: str) -> Damaged:
@@ -119,9 +120,10 @@ def write_sealed(path: Path, document: Mapping[str, Any]) -> None:
 
 
 def read_sealed(path: Path, remedy: str) -> dict[str, Any]:
-    if not path.is_file():
-        raise Damaged(f"{path} is missing. {remedy}")
-    document = read_document(path, version=FORMAT, remedy=remedy)
+    try:
+        document = read_document(path, version=FORMAT, remedy=remedy)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing. {remedy}") from None
     if document.pop("seal", None) != digest(document):
         raise Damaged(f"{path} is damaged. {remedy}")
     return document

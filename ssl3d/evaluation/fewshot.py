@@ -45,7 +45,7 @@ class FewShot(TrainingTask):
     def source(self, workspace: Workspace, describe: Describe) -> DatasetInfo:
         """Return the published folds, where they are packed as `<dataset>-fewshot`."""
         published = f"{self.dataset}-fewshot"
-        if (workspace.datasets / published).is_dir() and self._is_published(
+        if workspace.dataset(published).is_dir() and self._is_published(
             data := describe(workspace, published)
         ):
             return data
