@@ -35,7 +35,7 @@ def time_step(workspace: Workspace, case: Case) -> Row:
     train, on_gpu = case.train(workspace), usable_device().type == "cuda"
     figures = summarise(_train(workspace, case))
     rate = eager_rate = figures.pop("clouds_per_second")
-    if train.compile or (train.graph and on_gpu):
+    if train.compile or (train.graph is not False and on_gpu):
         gc.collect()
         torch.cuda.empty_cache()
         steps = min(train.budget, _EAGER_STEPS)

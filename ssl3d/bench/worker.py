@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
+from ssl3d.core.restarts import restartable
 
 
 def main(folder: Path) -> None:
     try:
-        answer = pickle.loads((folder / "work").read_bytes())()
+        with restartable():
+            answer = pickle.loads((folder / "work").read_bytes())()
     except (Stopped, KeyboardInterrupt):
         sys.exit(1)
     except (BadInput, WorkFailed) as error:

@@ -4,13 +4,17 @@ import logging
 import shlex
 import shutil
 import sysconfig
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from ssl3d.cli.command import Assignments, Reply, Rerun, command, table
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
+
+if TYPE_CHECKING:
+    from ssl3d.grid.plan.ablation import Ablation
+    from ssl3d.grid.slurm.cluster import Cluster
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
@@ -48,34 +52,35 @@ def grid(
 
     Settings override the file's. evaluate.KEY goes to all evaluations, and cluster.KEY to the cluster file.
     """
-    from ssl3d.core.notation import read_assignments
-    from ssl3d.grid.launch import Launch
-    from ssl3d.grid.plan.ablation import Ablation, take_group
+    from ssl3d.evaluation import trains
+    from ssl3d.grid.launchers import choose_launcher
     from ssl3d.grid.plan.plan import Plan
-    from ssl3d.grid.slurm.cluster import Cluster
-    from ssl3d.grid.watch.status import is_finished, left_out_lines, status_table, summary
+    from ssl3d.grid.slurm.launcher import SlurmLauncher
+    from ssl3d.grid.watch.status import is_finished
+    from ssl3d.grid.watch.table import left_out_lines, status_table, summary
 
-    overrides = read_assignments(settings or ())
-    for_cluster = take_group(overrides, "cluster")
-    spanned = Ablation.read(ablation, overrides, read_assignments(only or ()))
-    resources = Cluster.read(cluster, spanned.cluster, for_cluster)
+    spanned, resources = _read_grid(ablation, cluster, settings, only)
     plan = Plan(workspace, spanned)
-    launch, dry_run = Launch(plan, resources, launcher, rerun), dry_run or scripts
+    chosen = choose_launcher("slurm" if scripts else launcher, plan, resources, rerun=rerun)
+    dry_run = dry_run or scripts
 
-    document: dict[str, Any] = {"ablation": spanned.name, "launcher": launch.launcher}
+    document: dict[str, Any] = {"ablation": spanned.name, "launcher": chosen.name}
     for key, reasons in (("waiting", plan.waiting), ("not_applicable", plan.not_applicable)):
         document[key] = [{"name": name, "reason": reason} for name, reason in reasons.items()]
-    document |= launch.forecast(scripts=scripts) if dry_run else launch.go(wait=wait)
-    rows = document["runs"] = launch.rows()
+    document |= chosen.forecast() if dry_run else chosen.launch(wait=wait)._asdict()
+    if scripts and isinstance(chosen, SlurmLauncher):
+        document["scripts"] = chosen.scripts()
+    rows = document["runs"] = chosen.statuses()
     ending = [*left_out_lines(document), summary(rows)]
-    if any(run.evaluations and not (run.control or run.is_control) for run in plan.runs.values()):
-        ending.insert(0, "Some runs have no control to measure a gain against. Add `none` to their pretexts.")
+    uncontrolled = (run for run in plan.runs.values() if not (run.control or run.is_control))
+    if any(trains(evaluation) for run in uncontrolled for evaluation in run.evaluations.values()):
+        ending.insert(0, "Tasks that train have no from-scratch control. Add `none` to the pretexts.")
 
     if dry_run:
         return Reply(
             document, [status_table(rows), *document.get("scripts", ()), *ending, _forecast(document)]
         )
-    if launch.launcher == "slurm" and not wait:
+    if chosen.name == "slurm" and not wait:
         ending.append(f"Submitted {counted(document['jobs'], 'job')}. See `ssl3d status` and `ssl3d ui`.")
         if document["left"]:
             ending.append(
@@ -86,6 +91,20 @@ def grid(
     published = _publish(workspace, document) if any(row["state"] == "done" for row in rows) else []
     shown = [*_scores(rows), *[status_table(unfinished)] * bool(unfinished), *ending, *published]
     return Reply(document, shown, failed=bool(unfinished))
+
+
+def _read_grid(
+    ablation: str, cluster: str, settings: list[str] | None, only: list[str] | None = None
+) -> tuple["Ablation", "Cluster"]:
+    """Read the two files under the command line's settings."""
+    from ssl3d.core.notation import read_assignments
+    from ssl3d.grid.plan.ablation import Ablation, take_group
+    from ssl3d.grid.slurm.cluster import Cluster
+
+    overrides = read_assignments(settings or ())
+    for_cluster = take_group(overrides, "cluster")
+    spanned = Ablation.read(ablation, overrides, read_assignments(only or ()))
+    return spanned, Cluster.read(cluster, spanned.cluster, for_cluster)
 
 
 def _forecast(document: dict[str, Any]) -> str:
@@ -135,7 +154,8 @@ def _publish(workspace: Workspace, document: dict[str, Any]) -> list[str]:
 @command
 def status(workspace: Workspace, ablation: _Launched = None) -> Reply:
     """Show where each run stands, and why any has failed."""
-    from ssl3d.grid.watch.status import left_out_lines, status_table, summary, survey
+    from ssl3d.grid.watch.status import survey
+    from ssl3d.grid.watch.table import left_out_lines, status_table, summary
 
     document = survey(workspace, ablation)
     rows = document["runs"]
@@ -154,16 +174,12 @@ def logs(
     lines: Annotated[int, typer.Option(min=1, help="How many of each log's last lines.")] = 100,
 ) -> Reply:
     """Show the logs of a run's jobs, oldest first."""
-    from collections import deque
-
-    from ssl3d.grid.watch.control import log_files
+    from ssl3d.grid.watch.control import log_files, tail
     from ssl3d.runs import find_folder
 
-    folder, tails = find_folder(workspace, run), []
-    for path in log_files(workspace, folder):
-        with path.open(errors="replace") as file:
-            tails.append({"path": path, "text": "".join(deque(file, lines))})
-    shown = [f"==> {tail['path']}\n{tail['text']}" for tail in tails] or ["It has no log yet."]
+    folder = find_folder(workspace, run)
+    tails = [{"path": path, "text": tail(path, lines)} for path in log_files(workspace, folder)]
+    shown = [f"==> {each['path']}\n{each['text']}" for each in tails] or ["It has no log yet."]
     return Reply({"id": folder.path.name, "logs": tails}, shown)
 
 
@@ -176,7 +192,8 @@ def cancel(
 ) -> Reply:
     """Stop the workspace's jobs. Running ones save first, so launching again resumes them."""
     from ssl3d.grid.watch import control
-    from ssl3d.grid.watch.status import summary, survey
+    from ssl3d.grid.watch.status import survey
+    from ssl3d.grid.watch.table import summary
 
     count = control.cancel(workspace, runs or (), ablation)
     document = survey(workspace, ablation)
@@ -190,24 +207,36 @@ def cancel(
 def doctor(
     workspace: Workspace,
     settings: Assignments = None,
+    ablation: Annotated[
+        str, typer.Option(metavar="NAME_OR_FILE", help="The grid whose encoders are tried.")
+    ] = "full",
     launcher: _Launcher = "auto",
     cluster: _Cluster = "default",
 ) -> Reply:
-    """Check the installation and the cluster file, with a tiny real run. It takes cluster.KEY settings."""
-    from ssl3d.core.errors import BadInput
-    from ssl3d.core.notation import read_assignments
-    from ssl3d.grid.doctor import examine
-    from ssl3d.grid.plan.ablation import take_group
-    from ssl3d.grid.slurm.cluster import Cluster
+    """Prove the installation and the cluster file, by a short run of each encoder.
 
-    overrides = read_assignments(settings or ())
-    resources = Cluster.read(cluster, {}, take_group(overrides, "cluster"))
-    if overrides:
-        raise BadInput(
-            f"doctor has no setting '{min(overrides)}'. It takes those like cluster.partition=gpu."
-        )
-    findings = examine(workspace, resources, launcher)
-    verdict = "All is well." if findings["healthy"] else f"The trial run failed: {findings['cause']}"
+    It takes the settings that `grid` takes, and writes one file to attach to a bug report.
+    """
+    from ssl3d.grid.doctor import examine
+
+    findings = examine(workspace, *_read_grid(ablation, cluster, settings), launcher)
+    runs = findings["runs"]
+    facts = {key: value for key, value in findings.items() if key not in ("runs", "cause", "report")}
+    headings = ["encoder", "pretext", "ranks", "rung", "clouds/s", "peak GiB", "note"]
+    if not findings["healthy"]:
+        verdict = f"A trial run failed: {findings['cause']}"
+    elif any(run["fallbacks"] for run in runs):
+        verdict = "All runs work, but some are slower than they could be."
+    else:
+        verdict = "All is well."
+    shown = [table(["check", "found"], facts.items()), table(headings, map(_trial_cells, runs)), verdict]
     return Reply(
-        findings, [table(["check", "found"], findings.items()), verdict], failed=not findings["healthy"]
+        findings, [*shown, f"For a bug report: {findings['report']}"], failed=not findings["healthy"]
     )
+
+
+def _trial_cells(run: dict[str, Any]) -> list[Any]:
+    rate, memory = run["clouds_per_second"], run["memory_gib"]
+    note = run["cause"] or "; ".join(f"without {what}: {why}" for what, why in run["fallbacks"].items())
+    named = (run[key] for key in ("encoder", "pretext", "ranks", "rung"))
+    return [*named, rate and f"{rate:,.0f}", memory and f"{memory:.1f}", note]

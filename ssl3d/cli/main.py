@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from ssl3d import __version__
 from ssl3d.cli import bench, data, evaluate, grid, models, pack, pretrain, results, use
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
+from ssl3d.core.restarts import restartable
 
 app = typer.Typer(
     help="Self-supervised pretraining of 3D point-cloud encoders. Start with: ssl3d grid --ablation quick",
@@ -44,7 +46,9 @@ def main(arguments: list[str] | None = None) -> None:
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="ssl3d")
+        # Only a process of its own may be restarted, and not a program that calls this function.
+        with restartable() if arguments is None else nullcontext():
+            app(arguments, prog_name="ssl3d")
     except (BadInput, WorkFailed, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

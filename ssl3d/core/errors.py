@@ -17,6 +17,18 @@ class Damaged(WorkFailed):
     """A stored file is not what was written."""
 
 
+class Busy(WorkFailed):
+    """Another process is the writer of that folder."""
+
+
+class LockLost(WorkFailed):
+    """Another process has taken the folder over, so this one must leave it alone."""
+
+
+class Restart(WorkFailed):
+    """The work can go on, but only in a fresh process."""
+
+
 class Stopped(BaseException):
     """A signal ended the work, which the same command resumes. Like KeyboardInterrupt, it is no failure."""
 

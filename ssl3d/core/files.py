@@ -9,16 +9,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ssl3d.core.errors import BadInput, Damaged
+from ssl3d.core.errors import BadInput, Damaged, LockLost
 
 PARTIAL = ".partial"
+
+_fences: dict[Path, Path] = {}
+"""For each folder that this process has locked, the folder in which its files are made."""
+
+
+@contextmanager
+def fenced(folder: Path, fence: Path) -> Iterator[None]:
+    """Make everything below `folder` in `fence` first, so that whoever removes that ends the writing."""
+    _fences[folder] = fence
+    try:
+        yield
+    except Exception as error:
+        if fence.exists():
+            raise
+        raise LockLost(f"Another process has taken over {folder}, so this one stops.") from error
+    finally:
+        del _fences[folder]
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch path. The file or folder made there is flushed, then renamed to `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
+    fence = next((_fences[folder] for folder in path.parents if folder in _fences), None)
+    if fence:
+        fence.stat()
+        for folder in reversed(path.parents):
+            if not fence.is_relative_to(folder):  # A fence that was removed must stay so.
+                folder.mkdir(exist_ok=True)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = (fence or path.parent) / f".{uuid.uuid4().hex[:12]}{PARTIAL}"
     try:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:

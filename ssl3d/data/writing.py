@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from ssl3d.core.errors import BadInput, Damaged
+from ssl3d.core.locks import locked
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace, checked_name
 from ssl3d.data.generated import GeneratedSet
@@ -136,21 +136,12 @@ def name_taken(name: str) -> BadInput:
 def claimed(workspace: Workspace, name: str, draft: str) -> Iterator[Path]:
     """Be the only writer of `name`. Yields the folder `draft`, as a killed writer may have left it."""
     drafts = workspace.datasets / ".drafts" / name
-    drafts.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(drafts / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Waiting for another process that is writing '%s'.", name)
-        lock.acquire()
-    try:
-        for stale in drafts.iterdir():
-            if stale.is_dir() and stale.name != draft:
+    with locked(drafts):
+        for stale in drafts.glob("[!.]*/"):
+            if stale.name != draft:
                 shutil.rmtree(stale)
         (drafts / draft).mkdir(exist_ok=True)
         yield drafts / draft
-    finally:
-        lock.release()
 
 
 def existing_manifest(workspace: Workspace, name: str, replace: bool) -> Manifest | None:

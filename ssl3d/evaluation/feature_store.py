@@ -2,16 +2,16 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from ssl3d.core.errors import Damaged
-from ssl3d.core.files import atomically, read_document, remove_partials, write_document
+from ssl3d.core.files import atomically, read_document, write_document
+from ssl3d.core.locks import locked
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 
@@ -26,10 +26,9 @@ class FeatureStore:
     def of(cls, workspace: Workspace, *identity: Any) -> "FeatureStore":
         return cls(workspace.cache / "features" / digest(FORMAT, *identity))
 
-    def lock(self) -> FileLock:
+    def lock(self) -> AbstractContextManager[Path]:
         """Held while writing, so that jobs which need the same features extract them once."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.path / "lock")
+        return locked(self.path)
 
     def read(self) -> tuple[np.ndarray, dict[str, Any]] | None:
         """Return the features and their details, or None if they are absent or damaged."""
@@ -42,7 +41,6 @@ class FeatureStore:
 
     def write(self, blocks: Iterable[np.ndarray], details: Mapping[str, Any]) -> np.ndarray:
         """Store blocks (n, D) as they come, under the `lock`, and return them as one matrix."""
-        remove_partials(self.path)
         rows = 0
         with atomically(self.path / "features.f32") as scratch, scratch.open("wb") as file:
             for block in blocks:

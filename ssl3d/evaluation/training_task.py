@@ -41,5 +41,12 @@ class TrainingTask(Task):
         source = InMemory(shapes)
         settings = self.train.resolved(source.size)
         training.train(
-            objective, source, settings, engine=self.engine, seed=seed, folder=folder, world=evaluation.world
+            objective,
+            source,
+            settings,
+            engine=self.engine,
+            seed=seed,
+            workspace=evaluation.workspace,
+            folder=folder,
+            world=evaluation.world,
         )

@@ -27,11 +27,11 @@ class KernelFailed(WorkFailed):
     """A Triton kernel could not be built or launched."""
 
 
-def use_triton(enabled: bool) -> None:
+def use_triton(enabled: bool | None) -> None:
     """Choose a GPU's kernels for the whole process. A CPU always uses numba's.
 
     With True, a kernel that fails raises `KernelFailed`. With False, plain torch does the searches.
-    Without this call, Triton is tried, and left for plain torch with one warning.
+    With None, as at the start, Triton is tried, and left for plain torch with one warning.
     """
     global _chosen
     _chosen = enabled

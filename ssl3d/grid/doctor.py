@@ -1,48 +1,126 @@
-"""Checking an installation, and a cluster file, with a tiny real run."""
+"""Proving an installation and a cluster file, by a short run of each encoder that an ablation uses."""
 
+import json
+import os
 import shutil
 import uuid
+from datetime import datetime
 from typing import Any
 
+from ssl3d.core.devices import visible_gpus
+from ssl3d.core.errors import BadInput
+from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.launch import Launch, Launcher
-from ssl3d.grid.plan.ablation import Ablation
+from ssl3d.grid.launchers import LauncherName, choose_launcher
+from ssl3d.grid.plan.ablation import Ablation, Values
 from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.slurm import commands as slurm
+from ssl3d.grid.slurm.arrays import Site
 from ssl3d.grid.slurm.cluster import Cluster
-from ssl3d.grid.watch.control import cancel, log_files
-from ssl3d.grid.watch.status import is_finished
+from ssl3d.grid.watch.control import cancel, log_files, tail
+from ssl3d.grid.watch.status import RunStatus, is_finished
 from ssl3d.runs import Folder
 from ssl3d.runs.environment import software
+from ssl3d.training import RunSettings
+
+_DATASET = "composite-256"
+_MINUTES = 30
+"""Enough for a cold compile. A short job starts sooner."""
+_LOG_LINES = 200
+# A bug report shows these, and no other variable, since those may hold secrets.
+_VARIABLES = ("CUDA_", "NCCL_", "GLOO_", "TORCH", "TRITON_", "OMP_", "SSL3D_", "SBATCH_", "LOADEDMODULES")
 
 
-def examine(workspace: Workspace, cluster: Cluster, launcher: Launcher) -> dict[str, Any]:
-    """Generate, pretrain under DeepSpeed and probe, on the most ranks that the cluster file gives a run."""
-    largest = max([cluster, *map(cluster.for_encoder, cluster.encoders)], key=lambda asked: asked.ranks)
-    # A short job starts sooner.
-    brief = largest.replace(encoders={}, **({"time": 15, "warning": None} if largest.time > 15 else {}))
-    trial = {
-        "name": "doctor",
-        "encoder": {"name": "transformer", "preset": "tiny"},
-        "pretext": {"name": "mae", "preset": "tiny"},
-        "dataset": "simpleshape-256",
-        "points": 128,
-        "engine": "deepspeed",
-        "train": {"steps": 10, "batch_size": 4 * brief.ranks, "micro_batch_size": 4},
-        "evaluate": {"task": "probe", "dataset": "simpleshape-256", "limit": 64},
-    }
+def examine(
+    workspace: Workspace, ablation: Ablation, cluster: Cluster, launcher: LauncherName
+) -> dict[str, Any]:
+    """Generate, pretrain under DeepSpeed and probe. Return the findings, and store them as `report`."""
+    on_slurm = launcher == "slurm" or (launcher == "auto" and slurm.answers())
+    site = Site.ask() if on_slurm and slurm.answers() else Site()
+    on_gpu = bool(site.fit(cluster).gpus if on_slurm else visible_gpus())
+    grids = [
+        _trial(values, site.fit(cluster.for_encoder(name)).ranks if on_slurm else 1, on_gpu=on_gpu)
+        for name, values in _first_run_of_each_encoder(ablation).items()
+    ]
+    grids[0]["evaluate"] = {"task": "probe", "dataset": _DATASET, "limit": 128}
+
     scratch = Workspace(workspace.root / "doctor" / uuid.uuid4().hex[:8])
-    launch = Launch(Plan(scratch, Ablation.parse(trial, {}, {})), brief, launcher)
+    plan = Plan(scratch, Ablation.parse({"name": "doctor", "grids": grids}, {}, {}))
+    trials = choose_launcher(launcher, plan, _brief(cluster, site))
     try:
-        launch.go(wait=True)
+        trials.launch(wait=True)
     finally:
         cancel(scratch, [], None)
 
-    (row,) = launch.rows()
-    folder = Folder(scratch.runs / row["id"])
-    findings: dict[str, Any] = {"healthy": is_finished(row), "launcher": launch.launcher, **software()}
+    rows = trials.statuses()
+    findings: dict[str, Any] = {"healthy": all(map(is_finished, rows)), "launcher": trials.name, **software()}
     findings["free_gigabytes"] = round(shutil.disk_usage(scratch.root).free / 1e9)
-    if findings["healthy"] and (result := folder.result()):
-        shutil.rmtree(scratch.root, ignore_errors=True)
-        return findings | result["environment"]
-    cause = row["cause"] or "The job left no trace. Can the compute nodes write to the workspace?"
-    return findings | {"cause": cause, "logs": " ".join(map(str, log_files(scratch, folder)))}
+    runs = findings["runs"] = [_finding(scratch, row) for row in rows]
+    findings |= {"hardware": runs[0]["hardware"], "ranks": max(run["ranks"] or 0 for run in runs)}
+    findings["cause"] = next((run["cause"] for run in runs if run["cause"]), None)
+    findings["report"] = workspace.root / "doctor" / f"report-{datetime.now():%Y%m%d-%H%M%S}.txt"
+    with atomically(findings["report"]) as file:
+        file.write_text(_report(findings, cluster, scratch))
+    shutil.rmtree(scratch.root, ignore_errors=True)
+    return findings
+
+
+def _first_run_of_each_encoder(ablation: Ablation) -> dict[str, Values]:
+    trained = [run.values for run in ablation.combinations if run.values.get("pretext") != "none"]
+    first: dict[str, Values] = {}
+    for values in trained:
+        first.setdefault(str(values.get("encoder")), values)
+    if not first:
+        raise BadInput(f"The ablation {ablation.name} trains nothing. Choose another with --ablation.")
+    return first
+
+
+def _trial(values: Values, ranks: int, *, on_gpu: bool) -> Values:
+    """On a GPU this is the ablation's own run, cut short. A CPU gets the tiny networks."""
+    if on_gpu:
+        train = RunSettings.read(values).train
+        micro_batch = max(2, min(train.micro_batch, train.batch_size // ranks))
+        batch = micro_batch * ranks * max(1, train.batch_size // (micro_batch * ranks))
+        trial = {key: value for key, value in values.items() if not key.startswith("monitor")}
+        trial |= {"train.epochs": None, "train.steps": 60, "train.log_every": 10}
+        trial["train.compile_from"] = 1  # It climbs the ladder as a long run does.
+        trial["points"] = min(RunSettings.read(values).cloud_points, 2048)
+    else:
+        micro_batch, batch = 4, 4 * ranks
+        trial = {key: values[key] for key in ("encoder", "pretext")}
+        trial |= {"encoder.preset": "tiny", "pretext.preset": "tiny", "points": 128}
+        trial |= {"engine": "deepspeed", "train.steps": 10}
+    sizes = {"train.batch_size": batch, "train.micro_batch_size": micro_batch}
+    # In an ablation a list is an axis.
+    trial = {key: [value] if isinstance(value, list) else value for key, value in trial.items()}
+    return trial | sizes | {"dataset": _DATASET, "monitor.every": 0}
+
+
+def _brief(cluster: Cluster, site: Site) -> Cluster:
+    short = {"time": _MINUTES, "warning": None} if site.fit(cluster).time > _MINUTES else {}
+    encoders = {name: own | short for name, own in cluster.encoders.items()}
+    return cluster.replace(encoders=encoders, **short)
+
+
+def _finding(scratch: Workspace, row: RunStatus) -> dict[str, Any]:
+    environment = (Folder(scratch.runs / row["id"]).result() or {}).get("environment", {})
+    no_trace = "The job left no trace. Can the compute nodes write to the workspace?"
+    return {
+        **{key: row.get(key) for key in ("id", "encoder", "pretext", "rung")},
+        **{key: environment.get(key) for key in ("hardware", "ranks")},
+        **{key: row["metrics"].get(key) for key in ("clouds_per_second", "memory_gib")},
+        "fallbacks": row.get("fallbacks", {}),
+        "cause": None if is_finished(row) else row["cause"] or no_trace,
+    }
+
+
+def _report(findings: dict[str, Any], cluster: Cluster, scratch: Workspace) -> str:
+    variables = {key: value for key, value in sorted(os.environ.items()) if key.startswith(_VARIABLES)}
+    # Set-up lines may hold secrets too.
+    request = {key: value for key, value in cluster.dump().items() if key not in ("setup", "encoders")}
+    sections = {"findings": findings, "cluster file": request, "variables": variables}
+    parts = [f"==> {title}\n{json.dumps(part, indent=1, default=str)}\n" for title, part in sections.items()]
+    for run in findings["runs"]:
+        for path in log_files(scratch, Folder(scratch.runs / run["id"])):
+            parts.append(f"==> log of {run['encoder']}\n{tail(path, _LOG_LINES)}")
+    return "\n".join(parts)

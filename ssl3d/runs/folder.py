@@ -1,15 +1,17 @@
 """The folder of one run or evaluation."""
 
-import fcntl
+import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from ssl3d.core.errors import BadInput, Damaged, WorkFailed, unknown
 from ssl3d.core.files import read_document, write_document
+from ssl3d.core.heartbeat import Beat
+from ssl3d.core.locks import LOCK, locked, writer_of
 from ssl3d.core.workspace import Workspace
 from ssl3d.runs.metric_log import MetricLog
 
@@ -34,10 +36,10 @@ class Record:
 
 @dataclass(frozen=True)
 class Folder:
-    """Its documents:
+    """The files of a run or evaluation. Its documents are:
 
     record    the `Record`
-    progress  while training: `step`, `steps`, the latest `metrics`, `collapsed`
+    progress  while training: `step`, `steps`, the latest `metrics`, `collapsed`, `rung`, `fallbacks`
     result    once done: `metrics`, `environment`, and whatever else the work returned
     failure   after the last attempt failed: `cause`, in a line
     """
@@ -107,10 +109,10 @@ class Folder:
         return None
 
     def state(self) -> State:
-        """What the files tell. Whether a job waits in a queue is the scheduler's to tell."""
+        """Return the state that the files show. Only the launcher knows whether a job is queued."""
         if self.result():
             return "done"
-        if self._is_locked():
+        if self.writer():
             return "running"
         if self.cause():
             return "failed"
@@ -124,41 +126,31 @@ class Folder:
         except Damaged as error:
             return str(error)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's one writer. The lock ends with the process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            # Patience for a `status` that is looking, or a killed writer that is still dying.
-            deadline = time.monotonic() + 3
-            while not _lock(file, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise WorkFailed(f"Another process is working on {self.path}. See `ssl3d status`.")
-                time.sleep(0.1)
-            yield
+    def record_failure(self, error: Exception) -> None:
+        """Store why this attempt failed, under the lock. The first rank to fail knows the cause."""
+        kind = "" if isinstance(error, BadInput | WorkFailed) else f"{type(error).__name__}: "
+        with suppress(OSError):  # A full disk must not hide the error itself.
+            if not self.file("failure").exists():
+                self.write("failure", {"cause": kind + str(error).strip().partition("\n")[0]})
 
-    def _is_locked(self) -> bool:
-        try:
-            with (self.path / ".lock").open() as file:
-                return not _lock(file, fcntl.LOCK_SH)
-        except FileNotFoundError:
-            return False
+    def forget_failure(self) -> None:
+        self.file("failure").unlink(missing_ok=True)
+
+    def locked(self) -> AbstractContextManager[Path]:
+        """Be the folder's one writer, or raise `Busy`."""
+        return locked(self.path, wait=False)
+
+    def writer(self) -> Beat | None:
+        return writer_of(self.path)
 
     def set_aside(self, workspace: Workspace) -> None:
         """Move the folder to `replaced/`, so that its work starts afresh and nothing is lost."""
         if self.path.exists():
+            kept = workspace.root / "replaced" / f"{self.path.name}-{time.time_ns()}"
+            kept.parent.mkdir(exist_ok=True)
             with self.locked():
-                kept = workspace.root / "replaced" / f"{self.path.name}-{time.time_ns()}"
-                kept.parent.mkdir(exist_ok=True)
                 self.path.rename(kept)
-
-
-def _lock(file: IO[str], kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+            shutil.rmtree(kept / LOCK)
 
 
 def _folders_in(parent: Path) -> list[Folder]:

@@ -123,7 +123,10 @@ def _labels(histories: list[History]) -> dict[str, str]:
         "state": run.state,
         "collapsed": run.result.get("collapsed"),
         "failure": "; ".join(f"{outcome.record.name}: {outcome.cause}" for outcome in failed)[:2000] or None,
-        **{key: run.environment.get(key) for key in ("code", "hardware", "ranks", "torch")},
+        **{
+            key: run.environment.get(key)
+            for key in ("code", "hardware", "ranks", "torch", "rung", "slurm_job")
+        },
     }
     return {f"ssl3d.{key}": _text(value) for key, value in labels.items() if value is not None}
 

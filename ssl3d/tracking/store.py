@@ -10,12 +10,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import PARTIAL, atomically, read_document, write_document
+from ssl3d.core.locks import locked
 from ssl3d.core.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -52,8 +52,7 @@ class Store:
         """Be the workspace's one sync, with `client` and `owner` ready. Any failure is a `WorkFailed`."""
         for library in ("mlflow", "alembic", "urllib3"):  # they chatter, and they quote the URI
             logging.getLogger(library).setLevel(logging.CRITICAL)
-        self.folder.mkdir(exist_ok=True)
-        with _only_sync(self.folder / ".lock"):
+        with locked(self.folder):
             self.owner = self._owner()
             try:
                 self.client = self._connect()
@@ -142,17 +141,3 @@ def choose_store(workspace: Workspace) -> Store:
 
 def _sqlite_uri(path: Path) -> str:
     return "sqlite:///" + re.sub("[%?#]", lambda special: quote(special[0]), str(path))
-
-
-@contextmanager
-def _only_sync(path: Path) -> Iterator[None]:
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=1)
-    except Timeout:
-        log.info("Waiting for another sync of this workspace")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,19 +1,19 @@
-"""The life of a run or evaluation: claim its folder, do the work once, and record how it ended."""
+"""One attempt at a run or evaluation: lock its folder, do the work, and record how it ended."""
 
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from ssl3d.core.allocator import keep_freed_memory
-from ssl3d.core.devices import set_up_compile_caches
-from ssl3d.core.errors import BadInput, WorkFailed
-from ssl3d.core.files import remove_partials
+from ssl3d.core.devices import is_out_of_memory, set_up_compile_caches
+from ssl3d.core.errors import Damaged, Restart, WorkFailed
+from ssl3d.core.files import fenced
+from ssl3d.core.stalls import follow_restarts
 from ssl3d.core.workspace import Workspace
 from ssl3d.runs import Folder, Record
-from ssl3d.runs.environment import software
+from ssl3d.runs.environment import origin, software
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.signals import listening
 
@@ -23,7 +23,7 @@ Result = dict[str, Any]
 def perform(
     workspace: Workspace, record: Record, work: Callable[[Folder, World], Result], *, rerun: bool = False
 ) -> Result:
-    """The result of `record`: the stored one, or else what `work` returns, with its `metrics`.
+    """Return the result of `record`: the stored one, or else what `work` returns, with its `metrics`.
 
     Every rank calls this and does `work`. Rank 0 holds the lock, and its result counts.
     `work` may be cut off at any moment, and is then called again.
@@ -37,31 +37,37 @@ def perform(
 
     with listening(deferred=False), ExitStack() as held:
 
-        def claim() -> Result | None:
+        def claim() -> tuple[Result | None, Path | None]:
             if rerun:
                 folder.set_aside(workspace)
             if folder.result() and _is_declared(folder):
-                return folder.result()
-            held.enter_context(folder.locked())
+                return folder.result(), None
+            fence = held.enter_context(folder.locked())
             folder.declare(record)
-            folder.file("failure").unlink(missing_ok=True)
-            remove_partials(folder.path)
-            return folder.result()
+            folder.forget_failure()
+            return folder.result(), fence
 
         def finish(result: Result) -> Result:
-            environment = software() | {"hardware": world.hardware(), "ranks": world.size}
-            folder.write("result", {**result, "environment": environment})
+            machine = {"hardware": world.hardware(), "ranks": world.size}
+            result = result | {"environment": software() | machine | origin() | _rung_taken(folder, record)}
+            folder.write("result", result)
             shutil.rmtree(folder.checkpoints, ignore_errors=True)
-            return {**result, "environment": environment}
-
-        if result := world.on_main(claim):
             return result
+
+        result, fence = world.on_main(claim)
+        if result:
+            return result
+        if fence and not world.is_main:  # The other ranks write nothing but a failure.
+            held.enter_context(fenced(folder.path, fence))
         try:
-            with listening(deferred=False):  # again, so that an error which a signal caused is no failure
+            with listening(deferred=False):  # Again, so that an error which a signal caused is no failure.
                 result = _within_memory(work, folder, world)
             return world.on_main(lambda: finish(result))
+        except Restart:
+            raise
         except Exception as error:
-            _record_failure(folder, error)
+            follow_restarts()
+            folder.record_failure(error)
             raise
 
 
@@ -74,17 +80,19 @@ def _is_declared(folder: Folder) -> bool:
 def _within_memory(work: Callable[[Folder, World], Result], folder: Folder, world: World) -> Result:
     try:
         return work(folder, world)
-    except (MemoryError, RuntimeError) as error:
-        # On a CPU, torch tells it by the text alone.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    except Exception as error:
+        if is_out_of_memory(error):
             raise WorkFailed(
-                "Out of memory. Lower train.micro_batch_size or points, or set encoder.checkpointing=true."
+                "Out of memory outside of training. Lower points or an evaluation's limit."
             ) from error
         raise
 
 
-def _record_failure(folder: Folder, error: Exception) -> None:
-    kind = "" if isinstance(error, BadInput | WorkFailed) else f"{type(error).__name__}: "
-    with suppress(OSError):  # a full disk must not hide the error itself
-        if not folder.file("failure").exists():  # the first rank to fail knows the cause
-            folder.write("failure", {"cause": kind + str(error).strip().partition("\n")[0]})
+def _rung_taken(folder: Folder, record: Record) -> dict[str, Any]:
+    """Return what the ladder reported, if the work trained. An evaluation may train in folders below it."""
+    below = folder.path.rglob(folder.file("progress").name) if "task" in record.settings else ()
+    for trained in [folder, *(Folder(path.parent) for path in below)]:
+        with suppress(Damaged):
+            if "rung" in (progress := trained.read("progress") or {}):
+                return {key: progress[key] for key in ("rung", "fallbacks")}
+    return {}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ssl3d.core.errors import Damaged
+from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.settings import derive_seed
 from ssl3d.data import Batch
 from ssl3d.pretexts import Objective, Scalars
@@ -16,9 +17,6 @@ from ssl3d.training.gradients import Gradients
 from ssl3d.training.optimiser import GuardedAdamW
 from ssl3d.training.ranks import World
 from ssl3d.training.settings import EngineSettings, TrainSettings
-
-# A cold compile takes a minute or two. Shorter runs would not win that back.
-STEPS_WORTH_COMPILING = 2000
 
 
 class Engine:
@@ -52,20 +50,14 @@ class Engine:
             with closing(self.gradients):
                 yield self
 
-    def speed_up(self, example: Batch) -> None:
-        compile, graph = self.settings.compile, self.settings.graph and self.on_gpu
-        if compile is None:
-            compile = graph and self.settings.budget >= STEPS_WORTH_COMPILING
-        if compile or graph:
-            self.gradients.speed_up(example, compile=compile, graph=graph)
-
     def step(self, step: int, batches: Sequence[Batch]) -> Scalars:
         """Train on this rank's micro-batches of `step`. The scalars are their mean, still on the device."""
         statistics = [buffers.clone() for buffers in self.model.statistics]
         scalars, gradient = self._accumulate(step, batches)
 
         self.optimiser.lr = self.settings.learning_rate(step)
-        self.accelerator.backward(self.prepared_model(gradient))  # DeepSpeed also steps here.
+        with heartbeat.waiting():
+            self.accelerator.backward(self.prepared_model(gradient))  # DeepSpeed also steps here.
         self.prepared_optimiser.step()
         self.prepared_optimiser.zero_grad()
 

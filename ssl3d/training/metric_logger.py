@@ -1,17 +1,20 @@
 """What a training run tells the world: the metric log, the progress file and the progress bar."""
 
 import logging
+import math
+import os
 import resource
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ssl3d.runs import Folder
+from ssl3d.runs import Folder, LoggedStep
 from ssl3d.training.monitor import has_collapsed
 from ssl3d.training.ranks import World
 from ssl3d.training.settings import TrainSettings
@@ -20,13 +23,16 @@ log = logging.getLogger(__name__)
 
 
 class MetricLogger:
-    """Rank 0 writes; on the other ranks it does nothing."""
+    """Use it as a context manager. Rank 0 writes, and on the other ranks it does nothing."""
 
-    def __init__(self, folder: Folder, settings: TrainSettings, first_step: int, world: World) -> None:
-        self.folder, self.settings, self.world = folder, settings, world
+    def __init__(
+        self, folder: Folder, settings: TrainSettings, first_step: int, world: World, notes: Mapping[str, Any]
+    ) -> None:
+        """`notes` go into the progress file as they are."""
+        self.folder, self.settings, self.world, self.notes = folder, settings, world, notes
         self.latest: dict[str, float] = {}
         if world.is_main:
-            folder.log.rewind(first_step)
+            self.file = folder.log.rewind(first_step)
             self.latest = folder.log.latest()
             self._publish(first_step)
         self.began, self.earlier_seconds = time.monotonic(), self.latest.get("seconds", 0.0)
@@ -37,6 +43,15 @@ class MetricLogger:
         shown = world.is_main and console.is_terminal
         self.bar = Progress(*columns, console=console, transient=True, disable=not shown)
         self.task = self.bar.add_task("starting", total=settings.budget, completed=first_step)
+
+    def __enter__(self) -> Self:
+        self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.stop()
+        if self.world.is_main:
+            self.file.close()
 
     def start_clock(self) -> None:
         """Start-up and compiling cost device time, but are no part of the rate."""
@@ -63,7 +78,9 @@ class MetricLogger:
         }
         self.lap = step, now
         was_collapsed = has_collapsed(self.latest)
-        self.latest |= self.folder.log.append(step, {**metrics, **pace}).metrics
+        finite = {name: value for name, value in {**metrics, **pace}.items() if math.isfinite(value)}
+        self.file.write(LoggedStep(step, time.time(), finite).line())
+        self.latest |= finite
         if has_collapsed(self.latest) and not was_collapsed:
             log.warning("Step %d: the representation has collapsed. All clouds get the same features.", step)
         summary = f"loss {metrics['loss']:.4f}, {pace['clouds_per_second']:,.0f} clouds/s"
@@ -76,14 +93,17 @@ class MetricLogger:
             left = (self.settings.budget - step) * self.settings.batch_size / pace["clouds_per_second"]
             log.info("Step %d of %d: %s, %.0f min left", step, self.settings.budget, summary, left / 60)
 
-    def saved(self, step: int) -> None:
+    def flush(self, step: int) -> None:
+        """Store the curves up to `step` for good, since a run that resumes there does not repeat them."""
         if self.world.is_main:
+            os.fsync(self.file.fileno())
             self._publish(step)
 
     def _publish(self, step: int) -> None:
         progress = {"step": step, "steps": self.settings.budget, "batch_size": self.settings.batch_size}
         self.folder.write(
-            "progress", {**progress, "metrics": self.latest, "collapsed": has_collapsed(self.latest)}
+            "progress",
+            {**progress, **self.notes, "metrics": self.latest, "collapsed": has_collapsed(self.latest)},
         )
 
 

@@ -62,6 +62,7 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
             run.train,
             engine=run.engine,
             seed=run.seed,
+            workspace=workspace,
             folder=folder,
             world=world,
             monitor=monitor,

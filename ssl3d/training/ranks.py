@@ -2,12 +2,11 @@
 
 import os
 import platform
+import socket
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,16 +15,20 @@ from torch import Tensor
 
 from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput, WorkFailed
-from ssl3d.core.files import atomically
+from ssl3d.core.heartbeat import heartbeat
+from ssl3d.core.stalls import leave_group
 from ssl3d.core.workspace import Workspace
+from ssl3d.training.rendezvous import Place, meet
 
 T = TypeVar("T")
-# Long enough for rank 0 to score a test set alone. It is the launcher that ends a job whose rank died.
-PATIENCE = timedelta(minutes=30)
+# Rank 0 may score a large test set alone. It is the stall watch that ends a hopeless wait, within minutes.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank among `size`, and its device."""
+
     rank: int
     size: int
     device: torch.device
@@ -37,14 +40,16 @@ class World:
     def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         """Combine `values` over the ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(values, operation)
+            with heartbeat.waiting():
+                dist.all_reduce(values, operation)
         return values
 
     def highest(self, *values: int) -> list[int]:
-        """Each of `values` at its highest over the ranks, so that all take the same decision."""
+        """Return each of `values` at its highest over the ranks, so that all take the same decision."""
         if self.size == 1:
             return list(values)
-        return self.reduce(torch.tensor(values, device=self.device), dist.ReduceOp.MAX).tolist()
+        with heartbeat.waiting():  # A GPU waits only when the answer is read.
+            return self.reduce(torch.tensor(values, device=self.device), dist.ReduceOp.MAX).tolist()
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Let rank 0 do `work` alone. All ranks get its answer, or its refusal."""
@@ -56,7 +61,8 @@ class World:
                 answer = [work()]
             except (BadInput, WorkFailed) as error:
                 answer = [error]
-        dist.broadcast_object_list(answer)
+        with heartbeat.waiting():
+            dist.broadcast_object_list(answer)
         if isinstance(answer[0], Exception):
             raise answer[0]
         return answer[0]
@@ -70,53 +76,54 @@ class World:
         """End a finished process of several at once: gloo's threads can abort an orderly exit."""
         if self.size > 1:
             self.highest(0)
+            leave_group()
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)
 
 
 def join_ranks(workspace: Workspace) -> World:
-    """This process's place among the ranks. The first call connects them."""
-    environment = os.environ
-    by_torchrun = int(environment.get("WORLD_SIZE", 1)) > 1
-    if by_torchrun:
-        rank, size, local = (int(environment[key]) for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        rank, size, local = (
-            int(environment[f"SLURM_{key}"]) for key in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
-        )
-    else:
-        rank, size, local = 0, 1, 0
-    world = World(rank, size, usable_device(local))
-    if size > 1 and not dist.is_initialized():
-        connect(world, None if by_torchrun else _meet_under_srun(world, workspace.cache / "ports"))
+    """Return this process's world. The first call connects the ranks."""
+    place = Place.from_environment()
+    world = World(place.rank, place.ranks, usable_device(place.local_rank))
+    if world.size > 1 and not dist.is_initialized():
+        with heartbeat.waiting():
+            store = meet(place, workspace)
+            if world.device.type == "cuda":
+                _connect_gpus(world, store)
+            else:
+                connect(world, store)
     return world
 
 
-def connect(world: World, store: dist.Store | None) -> None:
+def connect(world: World, store: dist.Store) -> None:
     backend = "nccl" if world.device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE)
+    dist.init_process_group(
+        backend, store=store, rank=world.rank, world_size=world.size, timeout=_COLLECTIVE_TIMEOUT
+    )
 
 
-def _meet_under_srun(world: World, folder: Path) -> dist.Store:
-    """Rank 0 takes a free port and posts it in the workspace, so jobs on one node never clash."""
-    name = "-".join(os.environ.get(f"SLURM_{key}", "") for key in ("JOB_ID", "STEP_ID", "SRUN_COMM_PORT"))
-    notice = folder / name
-    folder.mkdir(parents=True, exist_ok=True)
-    if world.is_main:
-        host = os.environ["SLURMD_NODENAME"]
-        store = dist.TCPStore(host, 0, world.size, is_master=True, timeout=PATIENCE, wait_for_workers=False)
-        with atomically(notice) as scratch:
-            scratch.write_text(f"{host} {store.port}")
-        store.wait([f"found/{rank}" for rank in range(1, world.size)])
-        notice.unlink()
-        return store
-    deadline = time.monotonic() + PATIENCE.total_seconds()
-    while notice not in folder.iterdir():  # NFS may remember that a name was missing, but a listing is fresh
-        if time.monotonic() > deadline:
-            raise WorkFailed(f"Rank 0 did not write {notice}. The workspace must be shared by all nodes.")
-        time.sleep(0.1)
-    host, port = notice.read_text().split()
-    store = dist.TCPStore(host, int(port), world.size, timeout=PATIENCE)
-    store.set(f"found/{world.rank}", "")
-    return store
+def _connect_gpus(world: World, store: dist.Store) -> None:
+    """Connect through NCCL, and explain its first error, which by itself names no cause."""
+    store.set(
+        f"gpu/{world.rank}", f"{socket.gethostname()} {torch.cuda.get_device_properties(world.device).uuid}"
+    )
+    gpus = [store.get(f"gpu/{rank}").decode() for rank in range(world.size)]
+    hosts = [gpu.partition(" ")[0] for gpu in gpus]
+    for gpu, host in zip(gpus, hosts, strict=True):
+        if gpus.count(gpu) > 1:
+            raise BadInput(
+                f"{gpus.count(gpu)} ranks share one GPU on {host}, and NCCL needs one for each. "
+                "Start no more ranks on a node than it has GPUs."
+            )
+    try:
+        connect(world, store)
+        world.highest(0)
+    except RuntimeError as error:
+        isolated = hosts.count(hosts[world.rank]) > torch.cuda.device_count()
+        remedy = (
+            "Each rank sees only its own GPU, as --gpus-per-task has it. Use --gpus-per-node instead."
+            if isolated
+            else "NCCL_DEBUG=INFO shows why. Between nodes, try NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1."
+        )
+        raise WorkFailed(f"NCCL cannot connect the ranks. {remedy} It said: {error}") from error

@@ -35,10 +35,14 @@ class TrainSettings(Settings):
     """The largest gradient norm of each parameter group. 0 does not clip."""
     precision: Literal["mixed", "bf16", "fp32"] = "mixed"
 
-    graph: Annotated[bool, Unhashed] = True
-    """On a GPU, replay forward and backward as a CUDA graph."""
+    graph: Annotated[bool | None, Unhashed] = None
+    """On a GPU, replay forward and backward as a CUDA graph. By default it is used unless it fails."""
     compile: Annotated[bool | None, Unhashed] = None
-    """By default on a GPU, when the run is long enough to repay it."""
+    """By default a graphed run of at least `compile_from` steps is compiled, unless that fails."""
+    compile_from: Annotated[PositiveInt, Unhashed] = 2000
+    """A cold compile takes a minute or two, which shorter runs would not win back."""
+    triton: Annotated[bool | None, Unhashed] = None
+    """On a GPU, do the geometry with Triton's kernels. By default they are used unless they fail."""
     checkpoint_every: Annotated[PositiveInt | None, Unhashed] = None
     """In steps. By default every two minutes, or more rarely where saving is slow."""
     log_every: Annotated[PositiveInt | None, Unhashed] = None

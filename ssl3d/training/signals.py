@@ -31,6 +31,7 @@ def listening(*, deferred: bool) -> Iterator[Listener]:
     audible = SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, listener) for number in audible}
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, audible)  # A restart holds them back until now.
         yield listener
     except Exception as error:
         if listener.received:  # a peer that got the signal first has left a collective

@@ -3,15 +3,19 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "tools" / "cluster.sh"
-COMMANDS = ("sbatch", "scancel", "scontrol", "sinfo", "squeue")
+from ssl3d.core.workspace import Workspace
+
+ROOT = Path(__file__).parents[2]
+SSL3D = sys.executable, "-m", "ssl3d"
 TINY = {
     "encoder": {"name": "pointnet-plain", "preset": "tiny"},
     "pretext": {"name": "simsiam", "preset": "tiny"},
@@ -40,7 +44,7 @@ def until():
     """Wait for a condition, and return its value."""
 
     def wait(condition, pause=0.1):
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 300
         while not (value := condition()):
             assert time.monotonic() < deadline
             time.sleep(pause)
@@ -49,71 +53,145 @@ def until():
     return wait
 
 
-class Slurm:
-    """tools/cluster.sh, with commands on PATH that enter its network."""
+class Site:
+    """tools/cluster.sh, and ways to act on its login host as the administrator or the unprivileged user."""
 
-    def __init__(self, folder, monkeypatch):
-        self.folder, self.monkeypatch, self.process = folder, monkeypatch, None
+    def __init__(self, folder):
+        self.folder, self.process, self.started = folder, None, []
+        self.home = folder / "state" / "home"
+        self.workspace = Workspace(self.home / "espacio de trabajo ñ")
+        self.environment = {}
+        """The user's own variables."""
 
-    def start(self, conf="", gpus=False):
+    def start(self, conf="", gpus=False, max_jobs=50):
         state = self.folder / "state"
         state.mkdir()
         if gpus:
-            conf += "\nGresTypes=gpu\nNodeName=DEFAULT Gres=gpu:1"
+            conf += "\nGresTypes=gpu\nAccountingStorageTRES=gres/gpu\nNodeName=DEFAULT Gres=gpu:1"
             (state / "gres.conf").write_text("Name=gpu File=/dev/null\n")
-        environment = os.environ | {"CLUSTER_DIR": str(state), "CLUSTER_CONF": conf}
-        # The cluster lasts until its input closes, so it cannot outlive the tests.
-        line = [SCRIPT, "sh", "-c", "echo ready; cat"]
+        paths = [sys.base_prefix, sys.prefix, *filter(None, [os.environ.get("SSL3D_TEST_DATA")])]
+        settings = {"DIR": state, "CONF": conf, "MAX_JOBS": max_jobs, "PATHS": ":".join(paths)}
+        environment = os.environ | {f"CLUSTER_{key}": str(value) for key, value in settings.items()}
+        # The site lasts until its input closes, so it cannot outlive the tests.
+        line = [ROOT / "tools" / "cluster.sh", "--root", "sh", "-c", "echo ready; cat"]
         self.process = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         assert self.process.stdout.readline() == b"ready\n"
-        (inside,) = psutil.Process(self.process.pid).children()
-        self.enter = {name: f"nsenter --target {inside.pid} --net {shutil.which(name)}" for name in COMMANDS}
-        self.plain = {name: shutil.which(name) for name in COMMANDS}
-        for name in COMMANDS:
-            self.wrap(name)
-        self.monkeypatch.setenv("PATH", f"{self.folder}:{os.environ['PATH']}")
-        self.monkeypatch.setenv("SLURM_CONF", str(state / "slurm.conf"))
-        self.monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        (self.login,) = psutil.Process(self.process.pid).children()[0].children()
+        path = f"{self.home}:{Path(sys.executable).parent}:{state}/bin:{os.environ['PATH']}:/usr/sbin"
+        self.inside = environment | {
+            "SLURM_CONF": f"{state}/slurm.conf",
+            "PATH": path,
+            "PYTHONPATH": str(ROOT),
+        }
+        self.inside["SSL3D_WORKSPACE"] = str(self.workspace.root)
+        del self.inside["CUDA_VISIBLE_DEVICES"]
 
-    def wrap(self, name, before="", after=""):
-        """Let the command run these lines of shell around itself."""
-        in_a_job = f'[ -z "$SLURM_JOB_ID" ] || exec {self.plain[name]} "$@"'
-        (self.folder / name).write_text(
-            f'#!/bin/sh\n{in_a_job}\n{before}\n{self.enter[name]} "$@" || exit\n{after}\n'
-        )
-        (self.folder / name).chmod(0o755)
+    def stop(self):
+        if self.process:
+            self.process.communicate()
+        for process in self.started:
+            process.communicate()
 
-    def __call__(self, line):
-        return subprocess.run(shlex.split(line), check=True, stdout=subprocess.PIPE, text=True).stdout
+    def _popen(self, words, environment):
+        enter = ["nsenter", f"--target={self.login.pid}", "--net", "--uts", "--mount", "--pid"]
+        line = [*enter, "env", f"--chdir={self.home}", *map(str, words)]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(line, env=self.inside | environment, text=True, **pipes)
+
+    def admin(self, line):
+        return output(self._popen(shlex.split(line), {}))
+
+    def spawn(self, *words, **environment):
+        self.started.append(self._popen(["site", "user", *words], self.environment | environment))
+        return self.started[-1]
+
+    def user(self, line):
+        return output(self.spawn(*shlex.split(line)))
+
+    def ssl3d(self, *words, status=0, **environment):
+        """Run a command as the user: its document, or its message if it has none."""
+        process = self.spawn(*SSL3D, *words, "--json", **environment)
+        out, err = finish(process, status)
+        return json.loads(out) if out else err
+
+    def ablation(self, **changes):
+        """Write a tiny ablation, with `changes`, and give the words that launch it."""
+        (self.home / "trial.yaml").write_text(json.dumps(TINY | changes))
+        return "grid", "--ablation", self.home / "trial.yaml"
+
+    def plugin(self, source):
+        (self.home / "plugin.py").write_text(source)
+        self.environment |= {"PYTHONPATH": f"{ROOT}:{self.home}", "SSL3D_PLUGINS": "plugin"}
 
     def schedule(self, on):
-        for partition in ("main", "high"):
-            self(f"scontrol update PartitionName={partition} State={'UP' if on else 'DOWN'}")
+        for partition in ("main", "high", "private", "secret"):
+            self.admin(f"scontrol update PartitionName={partition} State={'UP' if on else 'DOWN'}")
 
-    def queue(self):
-        return self("squeue --noheader --array --format=%i").split()
+    def queue(self, format="%i"):
+        return self.admin(f"squeue --noheader --all --array --format='{format}'").splitlines()
 
-    def ranks(self):
-        processes = psutil.Process(self.process.pid).children(recursive=True)
-        ranks = [p for p in processes if p.name().startswith("python")]
-        return sorted(ranks, key=lambda process: process.environ()["SLURM_PROCID"])
+    def runs(self):
+        return self.ssl3d("status")["runs"]
+
+    def log(self, run):
+        return "".join(log["text"] for log in self.ssl3d("logs", run["id"], "--lines", 10_000)["logs"])
+
+    def ranks(self, job=None):
+        """The living processes of the jobs' ranks, in the order of their ranks."""
+        found = []
+        for process in self.login.children(recursive=True):
+            with suppress(psutil.Error):
+                if process.name().startswith("python") and "submitit.core._submit" in process.cmdline():
+                    found.append((process.environ(), process))
+        found = [(own, process) for own, process in found if job in (None, own["SLURM_JOB_ID"])]
+        return [process for _, process in sorted(found, key=lambda pair: pair[0]["SLURM_PROCID"])]
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == status, out + err
+    return out, err
+
+
+def output(process):
+    return finish(process)[0]
 
 
 @pytest.fixture
-def slurm(monkeypatch):
+def site():
     path = f"{os.environ['PATH']}:/usr/sbin"
-    tools = ("slurmctld", "slurmd", "munged", "ip", "unshare", "nsenter")
+    tools = ("slurmctld", "slurmd", "slurmdbd", "mariadbd", "munged", "ip", "unshare", "nsenter")
     usable = all(shutil.which(tool, path=path) for tool in tools) and os.geteuid() == 0
     if (
         not usable
         or subprocess.run(["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"]).returncode
     ):
-        reason = "the test cluster needs root, namespaces, and Debian's slurm-wlm, munge and iproute2"
+        reason = "the test cluster needs root, namespaces, and the packages that tools/cluster.sh names"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     # munge wants a short path that everybody can search, which pytest's folders are not.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
-        cluster = Slurm(Path(folder), monkeypatch)
-        yield cluster
-        if cluster.process:
-            cluster.process.communicate()
+        site = Site(Path(folder))
+        yield site
+        site.stop()
+
+
+# It slows the steps, so that no run ends before SLURM has got round to it.
+SLOW_STEPS = """
+import os, time
+from ssl3d.core.heartbeat import heartbeat
+step = heartbeat.step
+def slow_step():
+    step()
+    time.sleep(0.5 * os.path.exists(os.path.expanduser("~/slow")))
+heartbeat.step = slow_step
+"""
+
+
+@pytest.fixture
+def slow(site):
+    """Start the site. Its runs take half a second a step until this file is deleted."""
+    site.start()
+    site.plugin(SLOW_STEPS)
+    (site.home / "slow").touch()
+    return site.home / "slow"

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ssl3d.grid.jobs.submissions import Batch
+from ssl3d.grid.jobs.submissions import Submission
 
 ONE_WORKER = "cluster.parallel=1"
 
@@ -75,7 +75,7 @@ def test_the_file_names_its_ablation_in_every_command(cli, ablation):
     assert len(cli("status", "--ablation", file)["runs"]) == 1
     report = Path(cli("report", "--ablation", file)["path"])
     assert report.parent.name == "trial"
-    assert "Add `none`" in report.read_text()
+    assert "simpleshape-64/probe" in report.read_text()
 
 
 def test_two_launches_at_once_do_the_work_once(cli, spawn, ablation):
@@ -90,13 +90,57 @@ def test_a_workspace_from_a_cluster_goes_on_without_slurm(cli, ablation, workspa
     (tmp_path / "squeue").write_text(f"#!/bin/sh\necho asked >> '{tmp_path}/calls'\nexit 1\n")
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    Batch.named(workspace, "pretrain", [["abc"]]).write()
+    Submission.new(workspace, "pretrain", [["abc"]]).write()
     assert cli(*ablation(pretext="none", evaluate=[]))["runs"][0]["state"] == "done"
-    assert (tmp_path / "calls").read_text() == "asked\n"
+    assert not (tmp_path / "calls").exists()
+    cli("status")
+    assert (tmp_path / "calls").exists()
 
 
-def test_doctor_runs_a_trial_and_leaves_nothing(cli, workspace):
-    findings = cli("doctor", "--launcher", "local")
+def test_a_frozen_worker_is_shown_as_stalled_and_replaced_until_it_keeps_stalling(
+    cli, spawn, ablation, until
+):
+    train = {"steps": 100_000, "batch_size": 4, "log_every": 1, "checkpoint_every": 5}
+    launcher = spawn(*ablation(train=train, dataset="simpleshape-endless", evaluate=[]), "cluster.stall=6")
+
+    def run():
+        return next(iter(cli("status")["runs"]), {})
+
+    reached = 0
+    for _ in range(3):
+        until(lambda: run().get("state") == "running" and run().get("step", 0) > reached + 5)  # noqa: B023
+        (worker,) = psutil.Process(launcher.pid).children()
+        worker.suspend()
+        stalled = until(lambda: (row := run())["state"] == "stalled" and row)
+        assert "No sign of life" in stalled["cause"]
+        assert "seconds_left" not in stalled and "clouds_per_second" not in stalled["metrics"]
+        until(lambda: not worker.is_running())  # noqa: B023
+        reached = run()["step"]
+    assert launcher.wait() == 1
+    assert run()["cause"].startswith("It stalled 3 times. No sign of life")
+    assert cli("logs", run()["id"], "--lines", 1000)["logs"][0]["text"].count("Resuming at step") == 2
+
+
+def test_a_launch_inside_a_step_of_several_tasks_has_one_rank(cli, ablation, monkeypatch):
+    for key, value in {"STEP_NUM_TASKS": "2", "PROCID": "0", "LOCALID": "0", "JOB_ID": "7"}.items():
+        monkeypatch.setenv(f"SLURM_{key}", value)
+    (run,) = cli(*ablation(evaluate=[]))["runs"]
+    environment = json.loads(Path(run["path"], "result.json").read_text())["environment"]
+    assert (environment["ranks"], environment["slurm_job"]) == (1, "7")
+
+
+def test_doctor_tries_each_encoder_and_leaves_only_its_report(cli, workspace, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "a secret")
+    findings = cli(
+        "doctor", "--launcher", "local", "--ablation", "quick", "cluster.setup=export KEY='a secret'"
+    )
     assert findings["healthy"]
-    assert findings["ranks"] == 1
-    assert not any(path.is_file() for path in workspace.root.rglob("*"))
+    assert [(run["encoder"], run["rung"], run["ranks"]) for run in findings["runs"]] == [
+        ("pointnet-plain", "eager", 1),
+        ("transformer", "eager", 1),
+    ]
+    assert all(run["clouds_per_second"] > 0 and run["memory_gib"] > 0 for run in findings["runs"])
+    (report,) = (path for path in workspace.root.rglob("*") if path.is_file())
+    assert str(report) == findings["report"]
+    assert "Pretraining transformer/mae" in report.read_text()
+    assert "a secret" not in report.read_text()

@@ -9,7 +9,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.commands import Partition, minutes_in
-from ssl3d.grid.slurm.launcher import check_path
+from ssl3d.grid.slurm.submit import check_path
 
 
 @pytest.fixture(autouse=True)
@@ -46,15 +46,36 @@ def test_what_a_file_leaves_open_is_fitted_to_the_cluster():
     assert Cluster.parse({"gpus": 1}).fitted([cpu]).gpus == 1
 
 
+@pytest.mark.parametrize(
+    ("rules", "account", "chosen"),
+    [
+        ({"AllowAccounts": "otherlab"}, "mine", "gpu"),
+        ({"AllowAccounts": "otherlab"}, None, "gpu"),
+        ({"AllowAccounts": "otherlab,mine"}, "Mine", "longer"),
+        ({"DenyAccounts": "mine"}, "mine", "gpu"),
+        ({"DenyAccounts": "otherlab"}, "mine", "longer"),
+        ({"AllowQos": "special"}, "mine", "gpu"),
+        ({"ReqResv": "YES"}, "mine", "gpu"),
+    ],
+)
+def test_a_partition_that_would_refuse_the_account_is_not_picked(rules, account, chosen):
+    offers = [
+        Partition("gpu", False, True, 4, 32, 256, 60),
+        Partition("longer", False, True, 4, 32, 256, 600, True, rules),
+    ]
+    assert Cluster().fitted(offers, account).partition == chosen
+    assert Cluster(account=account).fitted(offers, account and "otherlab").partition == chosen
+
+
 def test_full_is_grouped_into_arrays_by_resources(cli):
     reply = cli("grid", "--ablation", "full", "--launcher", "slurm", "--cluster", "example", "--scripts")
     asked = {
-        (options["job-name"].partition("-")[0], options["gres"], options["ntasks-per-node"]): options
+        (options["job-name"].partition("-")[0], options.get("gres"), options["ntasks-per-node"]): options
         for options in map(options_of, reply["scripts"])
     }
     # SimCLR and SwAV have one micro-batch, so they take one GPU under every encoder.
     assert {key: options["array"] for key, options in asked.items()} == {
-        ("generate", "gpu:1", "1"): "0-3%4",
+        ("generate", None, "1"): "0-3%4",
         ("pretrain", "gpu:1", "1"): "0-165%16",
         ("pretrain", "gpu:2", "2"): "0-16%16",
         ("pretrain", "gpu:4", "4"): "0-16%16",

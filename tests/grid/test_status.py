@@ -5,8 +5,14 @@ import sys
 
 import pytest
 
-from ssl3d.grid.jobs.submissions import ENDS, STARTS, Batch
+from ssl3d.grid.jobs.submissions import ENDS, STARTS, Submission
 from ssl3d.runs import Folder, Record
+
+SLURM_25 = """ImportError: libcudnn.so.9: cannot open shared object file
+srun: error: n1: task 1: Exited with exit code 1
+srun: Terminating StepId=71.0
+[2026-03-01T10:00:02.120] error: *** STEP 71.0 ON n1 CANCELLED AT 2026-03-01T10:00:02 DUE TO TASK FAILURE ***
+srun: error: n1: task 0: Terminated"""
 
 
 @pytest.fixture
@@ -49,14 +55,20 @@ def test_a_running_run_shows_its_pace_without_torch(folder, workspace):
             "ImportError: no torch\nsrun: error: n1: task 0: Exited with exit code 1",
             "The job died: ImportError",
         ),
+        (SLURM_25, "The job died: ImportError: libcudnn.so.9: cannot open shared object file"),
+        ("[2027-01-02T10:00:00.120] error: Detected 1 oom_kill event in StepId=7.0.", "Out of memory"),
+        (
+            "[2027-01-02T10:00:00.120] error: *** JOB 7 ON n1 CANCELLED AT 10:00 DUE to SIGNAL ***",
+            None,
+        ),
         ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2027-01-02T10:00:00 ***", None),
         (f"DUE TO TIME LIMIT\n{STARTS}\n{ENDS}", None),
     ],
 )
 def test_the_cause_of_a_death_is_read_from_the_last_attempt(cli, folder, workspace, log, cause):
-    batch = Batch.named(workspace, "pretrain", [["abc"]])
-    batch.write()
-    batch.log(0).write_text(f"{STARTS}\n{log}\n")
+    submission = Submission.new(workspace, "pretrain", [["abc"]])
+    submission.write()
+    submission.log(0).write_text(f"{STARTS}\n{log}\n")
     (run,) = cli("status")["runs"]
     assert run["cause"].startswith(cause) if cause else run["state"] == "planned"
 

@@ -105,7 +105,7 @@ def test_a_run_is_followed_through_a_failure_and_a_resume(workspace, tracked):
     assert "Out of memory." in tracked()[NAME].data.tags["ssl3d.failure"]
 
     folder.file("failure").unlink()
-    folder.log.rewind(1)
+    folder.log.rewind(1).close()
     sync(workspace)
     log_steps(folder, [2, 3, 4])
     finish(folder, folder.log.latest())

@@ -11,6 +11,7 @@ from tiny import RUN, boxes, pretext_over
 
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 from ssl3d.core.notation import read_assignments
+from ssl3d.core.workspace import Workspace
 from ssl3d.data import InMemory
 from ssl3d.runs import Folder
 from ssl3d.training import EngineSettings, TrainSettings, World, perform, plan_run, train
@@ -128,7 +129,6 @@ def test_a_signal_saves_and_a_damaged_checkpoint_falls_back(cli, workspace, stop
 
 
 def test_a_stopped_run_resumes_in_a_moved_workspace_under_another_engine(cli, workspace, stop_at, tmp_path):
-    from ssl3d.core.workspace import Workspace
     from ssl3d.training import pretrain
 
     words = [*BYOL, "train.steps=6"]
@@ -187,10 +187,11 @@ def test_two_processes_never_write_one_run(cli, workspace):
     assert folder.state() == "planned"
 
 
-def train_on(batch, folder, **values):
-    objective = pretext_over("pointnet-plain", "simsiam")
+def train_on(batch, folder, objective=None, **values):
+    objective = objective or pretext_over("pointnet-plain", "simsiam")
     settings = TrainSettings(batch_size=4, **values)
-    train(objective, InMemory(batch), settings, engine=EngineSettings(), seed=0, folder=folder, world=ALONE)
+    where = {"workspace": Workspace.at(folder.path), "folder": folder, "world": ALONE}
+    train(objective, InMemory(batch), settings, engine=EngineSettings(), seed=0, **where)
     return folder.log.latest()
 
 
@@ -215,8 +216,8 @@ def test_a_collapsed_representation_is_flagged(tmp_path):
     for name, parameter in objective.encoder.named_parameters():
         if "norm." in name:
             parameter.requires_grad_(False).fill_(name.endswith("bias"))
-    folder, settings = Folder(tmp_path), TrainSettings(steps=2, batch_size=4)
-    train(objective, InMemory(boxes()), settings, engine=EngineSettings(), seed=0, folder=folder, world=ALONE)
+    folder = Folder(tmp_path)
+    train_on(boxes(), folder, objective, steps=2)
     assert folder.read("progress")["collapsed"]
     train_on(boxes(), folder, steps=2)
     assert not folder.read("progress")["collapsed"]
@@ -244,9 +245,9 @@ def test_a_dataset_smaller_than_the_batch_trains(cli):
     assert cli("pretrain", *words, "dataset=simpleshape-3", "train.steps=2")["metrics"]["skipped_steps"] == 0
 
 
-def test_running_out_of_memory_says_what_to_lower(workspace):
+def test_running_out_of_memory_outside_of_training_says_what_to_lower(workspace):
     record = plan_run(workspace, read_assignments(BYOL))
-    with pytest.raises(WorkFailed, match=r"Lower train\.micro_batch_size"):
+    with pytest.raises(WorkFailed, match="Lower points"):
         perform(workspace, record, lambda *_: torch.empty(2**60, dtype=torch.uint8))
     folder = Folder.of(workspace, record)
     assert (folder.state(), folder.cause()[:13]) == ("failed", "Out of memory")

@@ -1,26 +1,23 @@
 """What launchers have started: a folder under `jobs/` for each SLURM array and each local launch."""
 
-import logging
 import shutil
 import uuid
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
-from ssl3d.core.errors import Damaged, WorkFailed
+from ssl3d.core.errors import Damaged
 from ssl3d.core.files import read_document, write_document
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.slurm import commands as slurm
-from ssl3d.runs import Folder
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 STARTS, ENDS = "== ssl3d job starts", "== ssl3d job ends"
-"""Lines around each attempt in a job's log. An attempt without the second has died."""
+"""The lines around each attempt in a job's log. An attempt without the second has died."""
+FAILS = "== ssl3d job fails: "
+"""Starts a line of the log that gives the cause of a failure outside of any one run or evaluation."""
+MOST_STALLS = 3
 
 
 def jobs_folder(workspace: Workspace) -> Path:
@@ -28,27 +25,38 @@ def jobs_folder(workspace: Workspace) -> Path:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Submission:
+    """Jobs that were started together. A job is known by its index among them."""
+
     path: Path
-    keys: Sequence[Sequence[str]]
-    """Of each job's work."""
+    keys: Sequence[Sequence[str]] = ()
+    """For each job, the ids of the runs and evaluations that it does."""
+    needs: Sequence[Sequence[str]] = ()
+    """For each job, the keys of the work that must end before it starts."""
 
     @classmethod
-    def named(cls, workspace: Workspace, kind: str, keys: Sequence[Sequence[str]]) -> "Batch":
+    def new(
+        cls,
+        workspace: Workspace,
+        kind: str,
+        keys: Sequence[Sequence[str]],
+        needs: Sequence[Sequence[str]] = (),
+    ) -> "Submission":
         name = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}-{kind}"
-        return cls(jobs_folder(workspace) / name, keys)
+        return cls(jobs_folder(workspace) / name, keys, needs)
 
     @classmethod
-    def all(cls, workspace: Workspace) -> list["Batch"]:
-        """Oldest first."""
-        batches = []
+    def all(cls, workspace: Workspace) -> list["Submission"]:
+        """Return the workspace's submissions, oldest first."""
+        found = []
         for file in sorted(jobs_folder(workspace).glob("*/batch.json")):
-            with suppress(Damaged, KeyError, FileNotFoundError):  # its runs' locks still protect them
-                batches.append(cls(file.parent, read_document(file, version=FORMAT, remedy="")["keys"]))
-        return batches
+            with suppress(Damaged, KeyError, FileNotFoundError):  # Its runs' locks still protect them.
+                document = read_document(file, version=FORMAT, remedy="")
+                found.append(cls(file.parent, document["keys"], document.get("needs", ())))
+        return found
 
     def write(self) -> None:
-        write_document(self.path / "batch.json", {"keys": self.keys}, version=FORMAT)
+        write_document(self.path / "batch.json", {"keys": self.keys, "needs": self.needs}, version=FORMAT)
 
     def remove(self) -> None:
         shutil.rmtree(self.path)
@@ -59,95 +67,57 @@ class Batch:
 
     @property
     def job_name(self) -> str:
-        """In SLURM's queue. It is written down before submitting, which a job's number cannot be."""
+        """Its name in SLURM's queue, which unlike a job's number is known before submitting."""
         *_, token, kind = self.path.name.split("-")
         return f"{kind}-ssl3d-{token}"
 
     @property
     def released(self) -> Path:
-        """Exists once all of it is submitted."""
+        """This file exists once all of it is submitted."""
         return self.path / "released"
+
+    @property
+    def launcher_beat(self) -> Path:
+        return self.path / "launcher.beat"
+
+    @property
+    def states(self) -> Path:
+        """In this document a local launcher lists the jobs that are `queued` and `running`."""
+        return self.path / "states.json"
 
     def log(self, index: int | str) -> Path:
         return self.path / f"{index}.log"
 
     def cancelled(self, index: int) -> Path:
-        """Asks a local job to stop, or not to start."""
+        """This file asks the local launcher to stop a job, or not to start it."""
         return self.path / f"{index}.cancelled"
 
-    def alive(self, index: int | None = None) -> AbstractContextManager[None]:
-        """Held by the local launcher, or by the worker on one job, for as long as the process lives."""
-        return self._owned(index).locked()
+    def unfinished(self, index: int) -> Path:
+        """A job leaves this file when it has saved its progress at the time limit, and wants to go on."""
+        return self.path / f"{index}.unfinished"
 
-    def is_alive(self, index: int | None = None) -> bool:
-        return self._owned(index).state() == "running"
+    def beats(self, index: int, attempt: int) -> Path:
+        """Return the folder in which the ranks of one attempt at a job keep their beats."""
+        return self.path / f"{index}.attempt{attempt:05}"
 
-    def claim(self, index: int) -> bool:
-        """Whether this worker is the first to ask for the job."""
-        try:
-            self._owned(index).path.mkdir()
-        except FileExistsError:
-            return False
-        return not self.cancelled(index).exists()
+    def latest_beats(self, index: int) -> Path | None:
+        return max(self.path.glob(f"{index}.attempt*"), default=None)
 
-    def is_waiting(self, index: int) -> bool:
-        return not (self._owned(index).path.exists() or self.cancelled(index).exists())
+    def stalls(self, index: int) -> list[str]:
+        """Return the cause of each stall that has ended an attempt at the job."""
+        with suppress(FileNotFoundError):
+            return (self.path / f"{index}.stalls").read_text().splitlines()
+        return []
 
-    def _owned(self, index: int | None) -> Folder:
-        return Folder(self.path if index is None else self.path / str(index))
+    def note_stall(self, index: int, cause: str) -> bool:
+        """Record a stall, also in the job's log, and return whether the job deserves another attempt."""
+        with (self.path / f"{index}.stalls").open("a") as file:
+            print(cause, file=file)
+        again = len(self.stalls(index)) < MOST_STALLS
+        verdict = f"{FAILS}It stalled {MOST_STALLS} times. {cause} Launch again, or raise cluster.stall."
+        self.add_to_log(index, f"The job has stalled, and starts again. {cause}" if again else verdict)
+        return again
 
-
-@dataclass(frozen=True)
-class Ticket:
-    """One job of a batch, and where it stands."""
-
-    batch: Batch
-    index: int
-    state: Literal["queued", "running", "ended"]
-    entry: slurm.Queued | None = None
-
-    @property
-    def log(self) -> Path:
-        return self.batch.log(self.index)
-
-    @property
-    def keys(self) -> Sequence[str]:
-        return self.batch.keys[self.index]
-
-
-def tickets(workspace: Workspace, *, strict: bool = False, ask_slurm: bool = True) -> list[Ticket]:
-    """Of all jobs, oldest first. Unless `strict`, a silent SLURM counts as an empty queue."""
-    batches, entries = Batch.all(workspace), {}
-    if names := [batch.job_name for batch in batches if ask_slurm and not batch.is_local]:
-        try:
-            entries = {(entry.name, entry.place): entry for entry in slurm.queue(names)}
-        except WorkFailed as error:
-            if strict:
-                raise
-            log.warning("Going by the files alone. %s", error)
-    found = []
-    for batch in batches:
-        name, launching = batch.job_name, batch.is_local and batch.is_alive()
-        for index in range(len(batch.keys)):
-            entry = entries.get((name, index))
-            if entry:
-                running = entry.state == "RUNNING"
-                found.append(Ticket(batch, index, "running" if running else "queued", entry))
-            elif launching and batch.is_waiting(index):
-                found.append(Ticket(batch, index, "queued"))
-            else:
-                found.append(
-                    Ticket(batch, index, "running" if launching and batch.is_alive(index) else "ended")
-                )
-    return found
-
-
-def live_tickets(workspace: Workspace) -> list[Ticket]:
-    """Of the jobs that are queued or running. It fails rather than guess."""
-    return [ticket for ticket in tickets(workspace, strict=True) if ticket.state != "ended"]
-
-
-def latest_by_key(known: Sequence[Ticket]) -> dict[str, Ticket]:
-    """For each piece of work: the job that has it now, or else the last that had."""
-    ordered = sorted(known, key=lambda ticket: ticket.state != "ended")
-    return {key: ticket for ticket in ordered for key in ticket.keys}
+    def add_to_log(self, index: int, line: str) -> None:
+        with self.log(index).open("a") as file:
+            print(line, file=file)

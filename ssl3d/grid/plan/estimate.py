@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.plan.remaining import datasets_to_generate
 from ssl3d.runs import Record
 
 
@@ -39,11 +40,10 @@ class Estimate(NamedTuple):
 
 
 def estimate(plan: Plan, jobs: Sequence[Job]) -> Estimate:
-    seconds = disk = 0.0
+    generated = datasets_to_generate(plan, (record for job in jobs for record in job.records))
+    seconds, disk = 0.0, float(sum(plan.dataset(name).size for name in generated))
     for job in jobs:
-        if not job.run:
-            disk += plan.dataset(job.name).size
-            continue
+        assert job.run
         network = _ENCODER_COSTS.get(job.run.settings["encoder"]["name"], _ENCODER_COSTS["transformer"])
         for record in job.records:
             if "train" in record.settings:

@@ -1,39 +1,48 @@
-"""What of a plan is left to do, cut into jobs: generate shards, pretrain, evaluate."""
+"""What of a plan is left to do."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
+from ssl3d.core.errors import BadInput
 from ssl3d.evaluation import trains
-from ssl3d.grid.jobs.job import Job, dataset_key
+from ssl3d.grid.jobs.job import Job, Kind
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.runs import Folder, Record
-from ssl3d.training.run_settings import CONTROL
+from ssl3d.training.run_settings import CONTROL, RunSettings
 
 
 def jobs_left(plan: Plan, taken: Container[str], *, afresh: bool) -> list[Job]:
-    """Jobs for all that is neither `taken` nor, unless `afresh`, done. Each comes after those that it needs.
-
-    A run's evaluations share a job, with the quick ones first. That job also builds a control.
-    """
-    jobs: dict[str, Job] = {}
-
-    def datasets_for(records: list[Record]) -> list[str]:
-        names = {record.settings["dataset"] for record in records} - {CONTROL}
-        members = sorted({member for name in names for member in plan.dataset(name).datasets})
-        missing = [name for name in members if not plan.dataset(name).stored]
-        for name in missing:
-            if dataset_key(name) not in taken:
-                jobs.setdefault(dataset_key(name), Job("generate", name))
-        return [dataset_key(name) for name in missing]
+    """Return a job for each run with work that is neither `taken` nor, unless `afresh`, done."""
 
     def is_due(record: Record) -> bool:
         return afresh or not Folder.of(plan.workspace, record).result()
 
-    for id, run in plan.runs.items():
-        left = [record for record in run.records if record.id not in taken and is_due(record)]
-        if left and left[0].id == id and not run.is_control:
-            records = [left.pop(0)]
-            jobs[id] = Job("pretrain", run.name, run.record, records, datasets_for(records))
-        if left:
+    jobs = []
+    for run in plan.runs.values():
+        if left := [record for record in run.records if record.id not in taken and is_due(record)]:
+            # The run comes first, and then the quick evaluations.
             left.sort(key=lambda record: (bool(record.run), bool(record.run) and trains(record)))
-            jobs[left[0].id] = Job("evaluate", run.name, run.record, left, [id, *datasets_for(left)])
-    return list(jobs.values())
+            kind: Kind = "evaluate" if left[0].run or run.is_control else "pretrain"
+            jobs.append(Job(kind, run.name, run.record, left))
+    return jobs
+
+
+def datasets_to_generate(plan: Plan, records: Iterable[Record]) -> list[str]:
+    """Return the names of the datasets that `records` read, and that are not stored yet."""
+    names = {record.settings["dataset"] for record in records} - {CONTROL}
+    members = sorted({member for name in names for member in plan.dataset(name).datasets})
+    return [name for name in members if not plan.dataset(name).stored]
+
+
+def usable_ranks(job: Job, offered: int) -> int:
+    """Return how many ranks a pretraining job takes, or refuse a number that cannot share its batch.
+
+    A loss over the whole batch takes no more than it has micro-batches.
+    """
+    assert job.run
+    run = RunSettings.read(job.run.settings)
+    ranks = min(offered, run.train.micro_batches) if run.pretext.whole_batch else offered
+    try:
+        run.train.check_ranks(ranks, whole_batch=run.pretext.whole_batch)
+    except BadInput as error:
+        raise BadInput(f"{error} (In {job.name}.)") from None
+    return ranks

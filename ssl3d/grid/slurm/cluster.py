@@ -1,5 +1,8 @@
 """A cluster file: what jobs ask SLURM for."""
 
+import logging
+import os
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
@@ -13,16 +16,25 @@ from pydantic import (
 )
 
 from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.heartbeat import STALL_SECONDS
 from ssl3d.core.notation import merge, read_yaml
 from ssl3d.core.settings import Settings
 from ssl3d.encoders import ENCODERS
 from ssl3d.grid.configs import find_config
 from ssl3d.grid.slurm.commands import Partition, minutes_in
 
+log = logging.getLogger(__name__)
+
 # A line break would end the #SBATCH line, whatever the quotes.
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]+$")]
 Minutes = Annotated[PositiveInt, BeforeValidator(lambda time: minutes_in(str(time)))]
 Lines = Annotated[list[str], BeforeValidator(lambda lines: [lines] if isinstance(lines, str) else lines)]
+Command = Annotated[
+    str, BeforeValidator(lambda words: shlex.join(words) if isinstance(words, list) else words)
+]
+
+# The shell's defaults that say on whose behalf a job runs. Those that shape a job are for other jobs.
+_SHELL_DEFAULTS = ("partition", "account", "qos", "constraint", "options.reservation", "options.wckey")
 
 
 class Cluster(Settings):
@@ -32,16 +44,25 @@ class Cluster(Settings):
     constraint: Text | None = None
     nodes: PositiveInt = 1
     gpus: NonNegativeInt = 1
-    """On each node, with one rank for each. A node without any has one rank."""
+    """The GPUs on each node, with one rank for each. A node without any has one rank."""
     gpu_type: Text | None = None
     cpus: PositiveInt = 4
-    """For each rank."""
+    """The CPUs for each rank."""
     memory: PositiveFloat | None = 24
     """Gigabytes for each rank. None leaves it to the site."""
     time: Minutes = 240
     warning: PositiveInt | None = None
     """Seconds before the time limit at which a job saves and requeues itself."""
+    stall: PositiveInt = STALL_SECONDS
+    """The least number of seconds without progress after which a job is ended and started again."""
     setup: Lines = Field(default_factory=list)
+    """Commands of bash that run first. One that fails ends the job."""
+    wrapper: Command | None = None
+    """A command, in bash's words, that starts Python: in a container, for example."""
+    python: Text | None = None
+    """The interpreter for jobs. By default it is the launcher's own."""
+    scratch: Text | None = None
+    """A folder on each node, into which shards are copied. It may name variables, like $SLURM_TMPDIR."""
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Text | None] = Field(default_factory=dict)
     """Further options of sbatch."""
     parallel: PositiveInt = 32
@@ -53,10 +74,11 @@ class Cluster(Settings):
 
     @classmethod
     def read(cls, name_or_file: str, suggested: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
-        """The file, over what the ablation has `suggested`, and under the command line."""
-        cluster = cls.parse(
-            merge(suggested, read_yaml(find_config("cluster", name_or_file)), overrides), "cluster"
-        )
+        """Read the file. It beats the shell's defaults and what the ablation has `suggested`."""
+        shell = {key: os.environ.get(f"SBATCH_{key.rpartition('.')[2].upper()}") for key in _SHELL_DEFAULTS}
+        defaults = {key: value for key, value in shell.items() if value}
+        file = read_yaml(find_config("cluster", name_or_file))
+        cluster = cls.parse(merge(defaults, suggested, file, overrides), "cluster")
         for encoder in cluster.encoders:
             if encoder not in ENCODERS:
                 raise unknown("encoder in the cluster file,", encoder, ENCODERS)
@@ -90,7 +112,7 @@ class Cluster(Settings):
         return self.parse(merge(own, self.encoders.get(name, {})), f"cluster.encoders.{name}")
 
     def with_ranks(self, ranks: int) -> Self:
-        """Cut down to that many ranks, on as few nodes as can share them evenly."""
+        """Return the request cut down to that many ranks, on as few nodes as can share them evenly."""
         per_node = max(count for count in range(1, self.ranks_per_node + 1) if ranks % count == 0)
         return self.replace(nodes=ranks // per_node, gpus=min(self.gpus, per_node))
 
@@ -113,12 +135,21 @@ class Cluster(Settings):
                     f"Lower cluster.{key}, or choose another cluster.partition."
                 )
 
-    def fitted(self, partitions: Sequence[Partition]) -> Self:
+    def fitted(self, partitions: Sequence[Partition], default_account: str | None = None) -> Self:
         """Fill in what the file leaves open: a partition with GPUs, and a request within its limits."""
-        offers = [p for p in partitions if not self.partition or p.name in self.partition.split(",")]
+        named = self.partition.split(",") if self.partition else None
+        offers = [p for p in partitions if (p.name in named if named else p.listed)]
         if not offers:
             return self
-        best = max(offers, key=lambda p: (min(p.gpus, self.gpus), p.up, p.default, p.minutes))
+
+        def merit(partition: Partition) -> tuple[float, ...]:
+            admits = partition.admits(self.account or default_account, self.qos)
+            gpus = min(partition.gpus, self.gpus)
+            return admits is not False, gpus, bool(admits), partition.up, partition.default, partition.minutes
+
+        best = max(offers, key=merit)
+        if not best.gpus and "gpus" not in self.model_fields_set and any(offer.gpus for offer in offers):
+            log.warning("No partition with GPUs admits this account, so jobs use the CPUs of %s.", best.name)
         fits = self.memory and best.gigabytes >= self.memory * max(best.gpus, self.ranks_per_node)
         choices = {
             "partition": best.name,

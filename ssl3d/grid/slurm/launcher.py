@@ -1,137 +1,147 @@
-"""Handing arrays to SLURM, so that a kill at any moment leaves nothing to run twice or never.
-
-An array is written down, submitted on hold, given its dependencies, and then released. The next
-launch cancels one that was never released.
-"""
+"""Launching a plan through SLURM, and waiting for it."""
 
 import logging
-import os
-import re
-import shutil
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
-import submitit
-from submitit.core.utils import FailedJobError
-
-import ssl3d
 from ssl3d.core.errors import BadInput, WorkFailed
-from ssl3d.core.files import atomically
-from ssl3d.core.wording import counted
-from ssl3d.core.workspace import Workspace
-from ssl3d.grid.jobs.job import Job, run_on_slurm
-from ssl3d.grid.jobs.submissions import Ticket, live_tickets
-from ssl3d.grid.slurm import commands as slurm
-from ssl3d.grid.slurm.arrays import PYTHON, Array, frozen_code
+from ssl3d.core.locks import locked
+from ssl3d.grid.jobs.job import Job
+from ssl3d.grid.jobs.submissions import jobs_folder
+from ssl3d.grid.launch import Launched, Launcher
+from ssl3d.grid.plan.estimate import estimate
+from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.plan.remaining import jobs_left
+from ssl3d.grid.slurm.arrays import Array, Site, arrays_of
+from ssl3d.grid.slurm.cluster import Cluster
+from ssl3d.grid.slurm.stages import in_stages
+from ssl3d.grid.slurm.submit import check_path, settled_queue, submit, useful_jobs
+from ssl3d.grid.slurm.watchdog import AT_TIME_LIMIT, NOT_REQUEUED
+from ssl3d.grid.watch.causes import cause_of_end
+from ssl3d.grid.watch.progress import watching
+from ssl3d.grid.watch.queue import Queue, SubmittedJob
+from ssl3d.grid.watch.status import hopeless_waits
+from ssl3d.runs import Folder
 
 log = logging.getLogger(__name__)
 
-_CAPPED = re.compile("MaxSubmit|GrpSubmit|temporarily unavailable")
+_SECONDS_OF_DOUBT = 20
+"""How long `--wait` allows for SLURM to change its mind about a job that it says can never start."""
 
 
-def check_path(workspace: Workspace) -> None:
-    if odd := re.search(r"[%:\\\x00-\x1f]", str(workspace.root)):
-        raise BadInput(
-            f"SLURM jobs cannot use a workspace whose path has {odd[0]!r}. Rename {workspace.root}."
-        )
+class SlurmLauncher(Launcher):
+    name = "slurm"
 
+    def __init__(self, plan: Plan, cluster: Cluster, rerun: bool, *, has_slurm: bool) -> None:
+        super().__init__(plan, cluster, rerun)
+        self.has_slurm = has_slurm
+        self.records = {record.id: record for run in plan.runs.values() for record in run.records}
+        self.handed_out: set[str] = set()
+        """The work that this call has seen in the queue. If that fails or is cancelled, it stays so."""
 
-def is_abandoned(ticket: Ticket) -> bool:
-    return bool(ticket.entry and ticket.entry.held and not ticket.batch.released.exists())
+    @cached_property
+    def site(self) -> Site:
+        return Site.ask() if self.has_slurm else Site()
 
+    def queue(self) -> Queue:
+        return Queue(self.workspace, ask_slurm=self.has_slurm)
 
-def settled_queue(workspace: Workspace) -> list[Ticket]:
-    """The jobs that will do their work. The caller holds the launch lock."""
-    live, deadline = live_tickets(workspace), time.monotonic() + 120
-    abandoned = {ticket.entry.id for ticket in live if ticket.entry and is_abandoned(ticket)}
-    slurm.cancel(sorted(abandoned))
-    # Whether a completing job was cancelled or comes back shows only afterwards.
-    unsettled = _completing(live)
-    while (abandoned or unsettled) and time.monotonic() < deadline:
-        time.sleep(1)
-        live = live_tickets(workspace)
-        abandoned &= {ticket.entry.id for ticket in live if ticket.entry}
-        unsettled &= _completing(live)
-    return live
+    def forecast(self) -> dict[str, Any]:
+        taken = self._taken(useful_jobs(self.workspace, self.queue().live))
+        whole = jobs_left(self.plan, taken, afresh=self.rerun)
+        jobs = in_stages(self.plan, whole, taken)
+        return estimate(self.plan, whole)._asdict() | {"jobs": len(jobs), "arrays": len(self._arrays(jobs))}
 
+    def scripts(self) -> list[str]:
+        """Return the batch scripts that `launch` would submit."""
+        jobs = self._jobs(useful_jobs(self.workspace, self.queue().live))
+        return [array.script(self.workspace) for array in self._arrays(jobs)]
 
-def _completing(live: Sequence[Ticket]) -> set[str]:
-    return {ticket.entry.id for ticket in live if ticket.entry and ticket.entry.state == "COMPLETING"}
+    def launch(self, *, wait: bool) -> Launched:
+        if not self.has_slurm:
+            raise BadInput("SLURM does not answer here. Launch from a login node, or use --launcher local.")
+        launched = self._submit(first=True)
+        if not wait:
+            return launched
+        log.info("Waiting. Ctrl-C ends the wait and leaves the jobs; `ssl3d cancel` stops them.")
+        return Launched(launched.jobs + self._wait(launched.left))
 
+    def _taken(self, live: Sequence[SubmittedJob]) -> set[str]:
+        """Return the keys of the work that needs no new job. A running job does not retry what has failed."""
 
-def submit(workspace: Workspace, arrays: Sequence[Array], live: Sequence[Ticket]) -> list[Job]:
-    """Submit the arrays, as far as the site's cap on queued jobs allows. Returns the jobs that went."""
-    ids = {key: ticket.entry.id for ticket in live if ticket.entry for key in ticket.keys}
-    pending, submitted = deque(arrays), list[Job]()
-    if pending:
-        _freeze_code(workspace)
-    while pending:
-        array = pending.popleft()
-        if _submit_array(workspace, array, ids):
-            submitted += array.jobs
-        elif len(array.jobs) > 1:
-            pending.extendleft(reversed(array.split((len(array.jobs) + 1) // 2)))
-        else:
-            break
-    return submitted
+        def has_failed(key: str) -> bool:
+            return key in self.records and Folder.of(self.workspace, self.records[key]).state() == "failed"
 
+        taken = {key for job in live for key in job.keys if job.state == "queued" or not has_failed(key)}
+        return taken | self.handed_out
 
-def _freeze_code(workspace: Workspace) -> None:
-    if not (target := frozen_code(workspace)).exists():
-        with atomically(target) as scratch:
-            left_out = shutil.ignore_patterns("__pycache__", "configs")
-            shutil.copytree(Path(ssl3d.__file__).parent, scratch / "ssl3d", ignore=left_out)
+    def _jobs(self, live: Sequence[SubmittedJob]) -> list[Job]:
+        taken = self._taken(live)
+        return in_stages(self.plan, jobs_left(self.plan, taken, afresh=self.rerun), taken)
 
+    def _arrays(self, jobs: Sequence[Job]) -> list[Array]:
+        check_path(self.workspace)
+        return arrays_of(self.workspace, jobs, self.cluster, self.site)
 
-def _submit_array(workspace: Workspace, array: Array, ids: dict[str, str]) -> bool:
-    """Adds the ids of its jobs to `ids`. False if the queue has no room for it."""
-    batch = array.batch(workspace)
-    batch.write()
-    executor = submitit.SlurmExecutor(batch.path, python=PYTHON)
-    executor.update_parameters(**array.parameters(workspace, batch))
-    try:
-        with _outside_any_job():
-            handles = executor.submit_array([partial(run_on_slurm, workspace, job) for job in array.jobs])
-    except FailedJobError as error:
-        if _CAPPED.search(str(error)):
-            batch.remove()
-            return False
-        reason = " ".join(str(error).split())
-        raise WorkFailed(
-            f"SLURM refused the job: {reason}. Correct the cluster file, and launch again."
-        ) from None
+    def _submit(self, *, first: bool) -> Launched:
+        check_path(self.workspace)
+        with locked(jobs_folder(self.workspace)):
+            live = settled_queue(self.workspace)
+            jobs = self._jobs(live)
+            room = max(0, self.cluster.max_jobs - len(live)) if self.cluster.max_jobs else len(jobs)
+            arrays = self._arrays(jobs[:room])
+            if first:
+                for array in arrays:
+                    array.resources.check_against(self.site.partitions)
+                self.enter_plan()
+            self.handed_out = self._taken(live)
+            submitted = submit(self.workspace, arrays, live)
+        self.handed_out.update(*(job.keys for job in submitted))
+        return Launched(len(submitted), len(jobs) - len(submitted))
 
-    # Each job waits for its own needs, and then looks whether they were met. `aftercorr` would pair jobs
-    # by their place in two arrays, which a later launch cannot keep.
-    followers = defaultdict(list)
-    for job, handle in zip(array.jobs, handles, strict=True):
-        followers[":".join(sorted({ids[key] for key in job.needs if key in ids}))].append(handle.job_id)
-        ids.update(dict.fromkeys(job.keys, handle.job_id))
-    number = handles[0].job_id.partition("_")[0]
-    try:
-        for needs, members in followers.items():
-            if needs:
-                slurm.call("scontrol", "update", f"JobId={','.join(members)}", f"Dependency=afterany:{needs}")
-        slurm.call("scontrol", "release", number)
-    except WorkFailed as error:
-        slurm.cancel([number])  # or a corrected launch would wait for it
-        raise WorkFailed(f"{error}. Check the cluster file, and launch again.") from None
-    batch.released.touch()
-    log.info("Submitted %s to %s, as job %s.", counted(len(handles), "task"), array.jobs[0].kind, number)
-    return True
+    def _wait(self, left: int) -> int:
+        """Wait until none of the plan's jobs is queued, and return how many more were submitted meanwhile.
 
+        Those are the jobs `left` by a full queue, and those that the site did not requeue at their limit.
+        """
+        began = hopeful = time.monotonic()
+        started, fullest = 0, 0
+        with watching(self.statuses) as watch:
+            while True:
+                try:
+                    queue = Queue(self.workspace, strict=True)
+                except WorkFailed as error:
+                    log.warning("%s. Still waiting.", error)
+                else:
+                    has_room = len(queue.live) < max(1, fullest)
+                    if self._take_back_unfinished(queue) or (left and has_room):
+                        more, left = self._submit(first=False)
+                        started, fullest = started + more, 0
+                        if more:
+                            continue
+                    fullest = max(fullest, len(queue.live))
+                    own = [job for job in queue.live if self._is_own(job)]
+                    if not (left or own):
+                        return started
+                    if not (problems := hopeless_waits(own)) or any(job.state == "running" for job in own):
+                        hopeful = time.monotonic()
+                    elif time.monotonic() - hopeful > _SECONDS_OF_DOUBT:
+                        raise WorkFailed(problems[0])
+                    watch()
+                time.sleep(min(30, 1 + (time.monotonic() - began) / 20))  # The controller is everybody's.
 
-@contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """A job submitted from an allocation would inherit that one's shape."""
-    if "SLURM_JOB_ID" not in os.environ:
-        yield
-        return
-    where = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
-    with submitit.helpers.clean_env():
-        os.environ.update(where)
-        yield
+    def _is_own(self, job: SubmittedJob) -> bool:
+        return not self.records.keys().isdisjoint(job.keys)
+
+    def _take_back_unfinished(self, queue: Queue) -> bool:
+        """Make the work of ended jobs that wanted to go on due again, with all that waited for it."""
+        watched = self.handed_out & self.records.keys()
+        ended = {job.log: job for key, job in queue.by_key.items() if key in watched and job.state == "ended"}
+        cut_off = [
+            job for log, job in ended.items() if cause_of_end(log, None) == NOT_REQUEUED[AT_TIME_LIMIT]
+        ]
+        keys = {key for job in cut_off for key in job.keys}
+        self.handed_out -= keys | {id for id, record in self.records.items() if record.run in keys}
+        return bool(keys)

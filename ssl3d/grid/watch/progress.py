@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.live import Live
 
-from ssl3d.grid.watch.status import Row, has_failed, is_finished, status_table, summary
+from ssl3d.grid.watch.status import UNDER_WAY, RunStatus, has_failed, is_finished
+from ssl3d.grid.watch.table import status_table, summary
 
 
 @contextmanager
-def watching(read_rows: Callable[[], list[Row]]) -> Iterator[Callable[[], None]]:
-    """Yields a function to call often. It prints each run that ends, and on a terminal those that work."""
+def watching(read_rows: Callable[[], list[RunStatus]]) -> Iterator[Callable[[], None]]:
+    """Yield a function to call often. It prints each run that ends, and on a terminal those that work."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     told = {row["id"] for row in read_rows() if is_finished(row)}
     due = time.monotonic()
@@ -23,13 +24,13 @@ def watching(read_rows: Callable[[], list[Row]]) -> Iterator[Callable[[], None]]
             return
         rows = read_rows()
         for row in rows:
-            ended = is_finished(row) or (has_failed(row) and row["state"] != "evaluating")
+            ended = is_finished(row) or (has_failed(row) and row["state"] not in UNDER_WAY)
             if ended and row["id"] not in told:
                 told.add(row["id"])
                 console.print(
                     f"[{len(told)}/{len(rows)}] {row['name']}: {row['cause'] or 'done'}", soft_wrap=True
                 )
-        working = [row for row in rows if row["state"] in ("running", "evaluating")]
+        working = [row for row in rows if row["state"] in ("running", "stalled", "evaluating")]
         live.update(f"{status_table(working[:20])}\n{summary(rows)}", refresh=True)
         due = began + max(1, 20 * (time.monotonic() - began))
 

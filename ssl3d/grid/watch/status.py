@@ -1,40 +1,33 @@
 """Where each run stands, from its own files and the queue."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from ssl3d.core.wording import counted
+from ssl3d.core.stalls import present_stall, read_beats
 from ssl3d.core.workspace import Workspace
-from ssl3d.grid.jobs.submissions import Ticket, latest_by_key, tickets
 from ssl3d.grid.watch.causes import cause_of_end
+from ssl3d.grid.watch.queue import Queue, SubmittedJob
 from ssl3d.runs import all_runs
 from ssl3d.runs.ablations import LeftOut, ablation_names, read_listing
 from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome
 
-Row = dict[str, Any]
-STATES = ("failed", "running", "evaluating", "stopped", "queued", "planned", "done")
-# SLURM's reasons for a wait that will never end.
-_HOPELESS = re.compile("Partition(Config|NodeLimit|TimeLimit)|PerJob|BadConstraints|Invalid")
+RunStatus = dict[str, Any]
+"""A run as `status --json` gives it."""
+STATES = ("failed", "stalled", "running", "evaluating", "stopped", "queued", "planned", "done")
+UNDER_WAY = ("stalled", "running", "evaluating", "queued")
 
 
 def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[Any]]:
-    """The `runs` of one ablation or of all, what is `waiting` or `not_applicable`, and unreadable files."""
+    """Return the `runs` of one ablation or of all, what is `waiting` or `not_applicable`, and `problems`."""
     problems: list[str] = []
     listings = [read_listing(workspace, ablation)] if ablation else []
     for name in [] if ablation else ablation_names(workspace):
         with noting(problems):
             listings.append(read_listing(workspace, name))
     listed = {run.id: run for listing in listings for run in listing.runs}
-    jobs = latest_by_key(tickets(workspace))
-    reasons = {job.entry.reason for job in jobs.values() if job.entry and _HOPELESS.search(job.entry.reason)}
-    problems += [
-        f"SLURM will not start some jobs ({reason}). "
-        "Run `ssl3d cancel`, correct the cluster file and launch again."
-        for reason in sorted(reasons)
-    ]
+    queue = Queue(workspace)
+    problems += hopeless_waits(queue.live)
 
     rows = []
     for folder in all_runs(workspace):
@@ -43,7 +36,7 @@ def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[
             wanted = {evaluation.id for evaluation in entry.evaluations} if entry else set()
             evaluations = read_evaluations(folder, wanted, problems).values()
             shown = [outcome for outcome in evaluations if not ablation or outcome.record.id in wanted]
-            rows.append(run_row(entry.name if entry else run.record.name, run, shown, jobs))
+            rows.append(run_status(entry.name if entry else run.record.name, run, shown, queue))
     return {
         "runs": sorted(rows, key=lambda row: row["name"]),
         "waiting": _left_out(entry for listing in listings for entry in listing.waiting),
@@ -52,112 +45,80 @@ def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[
     }
 
 
-def _left_out(entries: Iterable[LeftOut]) -> list[Row]:
+def hopeless_waits(jobs: Iterable[SubmittedJob]) -> list[str]:
+    reasons = {job.in_slurm.reason for job in jobs if job.in_slurm and job.in_slurm.is_hopeless}
+    return [
+        f"SLURM will not start some jobs ({reason}). Correct the cluster file and launch again."
+        for reason in sorted(reasons)
+    ]
+
+
+def _left_out(entries: Iterable[LeftOut]) -> list[dict[str, str]]:
     return list({entry.name: entry.model_dump() for entry in entries}.values())
 
 
-def run_row(name: str, run: Outcome, evaluations: Iterable[Outcome], jobs: Mapping[str, Ticket]) -> Row:
-    settings, ticket = run.record.settings, jobs.get(run.record.id)
-    row: Row = {"id": run.record.id, "name": name, "path": str(run.folder.path)}
+def run_status(name: str, run: Outcome, evaluations: Iterable[Outcome], queue: Queue) -> RunStatus:
+    settings = run.record.settings
+    row: RunStatus = {"id": run.record.id, "name": name, "path": str(run.folder.path)}
     row |= {key: settings[key]["name"] for key in ("encoder", "pretext")}
     row |= {key: settings[key] for key in ("dataset", "seed")}
-    row |= _standing(run, ticket) | _progress(run) | {"evaluations": []}
+    row |= _standing(run, queue.by_key.get(run.record.id), queue)
+    row |= _progress(run, row["state"]) | {"evaluations": []}
     for evaluation in evaluations:
-        ticket = jobs.get(evaluation.record.id)
-        if ticket and ticket.state == "ended" and run.state != "done":
-            ticket = None  # how that job ended is the run's story
-        part = {"id": evaluation.record.id, "name": evaluation.record.name, **_standing(evaluation, ticket)}
+        job = queue.by_key.get(evaluation.record.id)
+        if job and job.state == "ended" and run.state != "done":
+            job = None  # That job never came to this evaluation, so its end says nothing about it.
+        part = {"id": evaluation.record.id, "name": evaluation.record.name}
+        part |= _standing(evaluation, job, queue)
         row["evaluations"].append(part | {"headline": next(iter(evaluation.scores), None)})
         row["metrics"] |= {f"{part['name']}/{metric}": score for metric, score in evaluation.scores.items()}
         if part["cause"] and not row["cause"]:
             row["cause"] = f"{part['name']}: {part['cause']}"
-        if run.state == "done" and part["state"] in ("queued", "running"):
-            row["state"] = "evaluating"
+        if run.state == "done" and part["state"] in UNDER_WAY and row["state"] != "stalled":
+            row["state"] = "stalled" if part["state"] == "stalled" else "evaluating"
     return row
 
 
-def _standing(outcome: Outcome, ticket: Ticket | None) -> Row:
+def _standing(outcome: Outcome, job: SubmittedJob | None, queue: Queue) -> dict[str, Any]:
+    """Return the `state` and `cause` of a run or evaluation, and what else is known of its job."""
     if outcome.state == "done":
-        return {"state": "done", "cause": None}
-    if ticket and ticket.state != "ended":
-        row = {"state": "running" if outcome.state == "running" else ticket.state, "cause": None}
-        return row | ({"job": ticket.entry.id, "waits_for": ticket.entry.reason} if ticket.entry else {})
-    if outcome.state == "running":
-        return {"state": "running", "cause": None}
-    cause = cause_of_end(ticket, outcome.cause) if ticket else outcome.cause
-    return {"state": "failed" if cause else outcome.state, "cause": cause}
+        how = {key: x for key, x in outcome.environment.items() if key in ("rung", "fallbacks")}
+        return {"state": "done", "cause": None, **how}
+    about: dict[str, Any] = {}
+    if job and job.in_slurm:
+        about = {"job": job.in_slurm.id, "waits_for": job.in_slurm.reason}
+    if job and job.state != "ended" and outcome.state != "planned":
+        about["stalls"] = job.submission.stalls(job.index)
+
+    writer = outcome.folder.writer() if outcome.state == "running" else None
+    if job and job.state == "running":
+        stall = job.stall
+    elif writer and not queue.has_dropped(writer):
+        stall = present_stall(read_beats(Path(writer.group)) if writer.group else {0: writer})
+    elif job and job.state == "queued":
+        return {"state": "queued", "cause": None, **about}
+    else:
+        cause = cause_of_end(job.log, outcome.cause) if job else outcome.cause
+        state = "stopped" if outcome.state == "running" else outcome.state
+        return {"state": "failed" if cause else state, "cause": cause}
+    return {"state": "stalled" if stall else "running", "cause": stall and stall.cause, **about}
 
 
-def _progress(run: Outcome) -> Row:
-    row: Row = {"metrics": dict(run.scores), "collapsed": run.result.get("collapsed", False)}
+def _progress(run: Outcome, state: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"metrics": dict(run.scores), "collapsed": run.result.get("collapsed", False)}
     if run.state not in ("planned", "done"):
         with noting([]):
             row |= run.folder.read("progress") or {}
-    if run.state == "running" and (rate := row["metrics"].get("clouds_per_second")):
+    if state == "stalled":
+        row["metrics"].pop("clouds_per_second", None)
+    if state == "running" and "step" in row and (rate := row["metrics"].get("clouds_per_second")):
         row["seconds_left"] = (row["steps"] - row["step"]) * row["batch_size"] / rate
     return row
 
 
-def has_failed(row: Row) -> bool:
+def has_failed(row: RunStatus) -> bool:
     return any(part["state"] == "failed" for part in [row, *row["evaluations"]])
 
 
-def is_finished(row: Row) -> bool:
+def is_finished(row: RunStatus) -> bool:
     return all(part["state"] == "done" for part in [row, *row["evaluations"]])
-
-
-def summary(rows: Sequence[Row]) -> str:
-    def tally(noun: str, parts: Sequence[Row]) -> str:
-        counts = Counter(part["state"] for part in parts)
-        states = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
-        return f"{counted(len(parts), noun)}{': ' * bool(parts)}{states}."
-
-    return (
-        f"{tally('run', rows)} {tally('evaluation', [part for row in rows for part in row['evaluations']])}"
-    )
-
-
-def status_table(rows: Sequence[Row]) -> str:
-    """Failures come last, next to the prompt. Plain text, since rich takes seconds for a large grid."""
-    headings = ["id", "run", "state", "steps", "clouds/s", "left", "probe", "evaluated", "note"]
-    lines = [
-        headings,
-        *map(_cells, sorted(rows, key=lambda row: (has_failed(row), -STATES.index(row["state"])))),
-    ]
-    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in zip(*columns, strict=True))
-
-
-def _cells(row: Row) -> list[str]:
-    metrics, evaluations = row["metrics"], row["evaluations"]
-    rate, left = metrics.get("clouds_per_second"), row.get("seconds_left")
-    # A probe evaluation's score, or else, in brackets, the periodic probe's.
-    probes = [value for key, value in metrics.items() if key.endswith("/svm_accuracy")]
-    periodic = metrics.get("probe/linear_accuracy")
-    probe = f"{probes[0]:.1%}" if probes else "" if periodic is None else f"({periodic:.1%})"
-    done = sum(part["state"] == "done" for part in evaluations)
-    reason = row.get("waits_for") if row.get("waits_for") != "None" else None
-    return [
-        row["id"],
-        row["name"],
-        row["state"],
-        f"{row['step']}/{row['steps']}" if "step" in row else "",
-        f"{rate:,.0f}" if rate else "",
-        "" if left is None else str(timedelta(seconds=round(left))),
-        probe,
-        f"{done}/{len(evaluations)}" if evaluations else "",
-        row["cause"] or ("collapsed" if row.get("collapsed") else reason or ""),
-    ]
-
-
-def left_out_lines(document: Mapping[str, Any]) -> list[str]:
-    """One line for each reason, however many names share it."""
-    lines = []
-    for key, heading in (("waiting", "Waiting"), ("not_applicable", "Not applicable")):
-        names = defaultdict(list)
-        for entry in document[key]:
-            names[entry["reason"]].append(entry["name"])
-        for reason, (first, *others) in names.items():
-            lines.append(f"{heading}: {first}{f' and {len(others)} more' * bool(others)}. {reason}")
-    return lines

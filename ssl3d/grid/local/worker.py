@@ -1,0 +1,74 @@
+"""The local launcher's worker process. It reads orders from its input, and answers each with one byte.
+
+It saves and stops when that input closes, which also happens if the launcher is killed.
+"""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+
+from ssl3d.core.errors import LockLost, Restart, Stopped
+from ssl3d.core.stalls import join_group, leave_group
+from ssl3d.core.workspace import Workspace
+from ssl3d.grid.jobs.job import Job
+from ssl3d.grid.jobs.submissions import ENDS, Submission
+from ssl3d.grid.jobs.worker import do_job, start_log
+
+DONE, STOPPED, RESTART = b"d", b"s", b"r"
+
+
+@dataclass(frozen=True)
+class Order:
+    workspace: Workspace
+    submission: Submission
+    index: int
+    job: Job
+    beats: Path
+
+
+def main() -> None:
+    orders, answers = SimpleQueue[Order](), os.dup(1)
+    threading.Thread(target=_read_orders, args=[orders], daemon=True).start()
+    start_log()
+    answer = DONE
+    while answer == DONE:
+        answer = _carry_out(orders.get())
+        with suppress(BrokenPipeError):
+            os.write(answers, answer)
+    os._exit(0)
+
+
+def _read_orders(orders: SimpleQueue[Order]) -> None:
+    with suppress(EOFError), open(0, "rb", closefd=False) as pipe:
+        while True:
+            orders.put(pickle.load(pipe))
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _carry_out(order: Order) -> bytes:
+    with order.submission.log(order.index).open("a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    join_group(order.beats, rank=0, ranks=1)
+    try:
+        do_job(order.workspace, order.job)
+        answer = DONE
+    except Restart:
+        answer = RESTART
+    except (Stopped, LockLost) as reason:
+        print(reason)
+        answer = STOPPED
+    leave_group()
+    print(ENDS, flush=True)
+    sys.stderr.flush()
+    return answer
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+"""The ladder of ways to run a step, none of which changes the experiment.
+
+From the top, a GPU's rungs are compiled and graphed, graphed, and eager. Beside them, the geometry runs in
+Triton or else in plain torch, and activations are kept or else recomputed. What fails is written down in the
+workspace's cache, so that a grid pays for it once. Then every rank starts a fresh process.
+"""
+
+import inspect
+import logging
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ssl3d import geometry, layers
+from ssl3d.core.devices import is_out_of_memory
+from ssl3d.core.errors import Damaged, Restart, WorkFailed
+from ssl3d.core.files import atomically, read_document, write_document
+from ssl3d.core.settings import digest
+from ssl3d.core.stalls import follow_restarts
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import Batch
+from ssl3d.pretexts import Objective
+from ssl3d.runs import Folder
+from ssl3d.runs.environment import software
+from ssl3d.training.gradients import FastPathFailed, Gradients
+from ssl3d.training.ranks import World
+from ssl3d.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+TRITON, KEEPING = "triton", "keeping activations"
+
+
+class Rung(NamedTuple):
+    compile: bool
+    graph: bool
+
+    @property
+    def name(self) -> str:
+        return "+".join(["compiled"] * self.compile + ["graphed"] * self.graph) or "eager"
+
+
+def has_fast_path(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def rungs(settings: TrainSettings, device: torch.device) -> list[Rung]:
+    """Return the rungs that the settings allow, fastest first."""
+    fast = has_fast_path(device)
+    graphs = [False] if not fast else [True, False] if settings.graph is None else [settings.graph]
+    if settings.compile is not None:
+        return [Rung(settings.compile, graph) for graph in graphs]
+    worth_compiling = graphs[0] and settings.budget >= settings.compile_from
+    return [Rung(True, True)] * worth_compiling + [Rung(False, graph) for graph in graphs]
+
+
+class Ladder:
+    """Chooses how one training runs. Every rank makes one, and all choose alike."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        settings: TrainSettings,
+        workspace: Workspace,
+        folder: Folder,
+        world: World,
+    ) -> None:
+        self.settings, self.folder, self.world = settings, folder, world
+        self.whole_batch = objective.whole_batch
+        self.rungs = rungs(settings, world.device)
+        self.memory, self.fallbacks = world.on_main(lambda: self._recall(objective, workspace))
+        self.rung = next((rung for rung in self.rungs if rung.name not in self.fallbacks), self.rungs[-1])
+        self.triton = TRITON not in self.fallbacks and settings.triton is not False
+
+    def report(self) -> dict[str, Any]:
+        """Return the `rung`, and the `fallbacks`: all that was left, each with its reason."""
+        return {"rung": self.rung.name, "fallbacks": self.fallbacks}
+
+    @contextmanager
+    def descending(self) -> Iterator[None]:
+        """Wrap the training. A failure that a lower rung may mend raises `Restart`."""
+        for what, reason in self.fallbacks.items() if self.world.is_main else ():
+            log.warning("Going without %s: %s To try it again, delete %s", what, reason, self.memory)
+        layers.recompute_activations(KEEPING in self.fallbacks)
+        geometry.use_triton(self.triton)
+        try:
+            if self.triton and (fault := geometry.triton_fault(self.world.device)):
+                raise geometry.KernelFailed(fault)
+            yield
+        except geometry.KernelFailed as error:
+            if self.settings.triton:
+                raise WorkFailed(f"{error} Without train.triton=true, plain torch takes over.") from error
+            self._leave(TRITON, error)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._make_room(error)
+        finally:
+            layers.recompute_activations(False)
+            geometry.use_triton(None if self.triton else False)
+
+    def speed_up(self, gradients: Gradients, example: Batch) -> None:
+        """Put `gradients` on the chosen rung, checked against the eager step on `example`."""
+        if not any(self.rung):
+            return
+        try:
+            with self._crash_noted():
+                gradients.speed_up(example, compile=self.rung.compile, graph=self.rung.graph)
+        except FastPathFailed as error:
+            if self.rung == self.rungs[-1]:
+                raise WorkFailed(
+                    f"{error} Without train.compile=true and train.graph=true, a slower step takes over."
+                ) from error
+            self._leave(self.rung.name, error)
+
+    def _make_room(self, error: Exception) -> NoReturn:
+        if KEEPING not in self.fallbacks:
+            self._leave(KEEPING, error, "Out of memory.")
+        if self.rung != self.rungs[-1]:  # A graph holds memory of its own.
+            self._leave(self.rung.name, error, "Out of memory.")
+        remedy = (
+            "This loss compares the whole batch, so share it among more GPUs, with one micro-batch on each, "
+            "or lower train.batch_size or points."
+            if self.whole_batch
+            else "Lower train.micro_batch_size or points."
+        )
+        raise WorkFailed(f"Out of memory, even with recomputed activations. {remedy}") from error
+
+    def _leave(self, what: str, error: Exception, reason: str | None = None) -> NoReturn:
+        follow_restarts()  # If another rank failed first, this one has merely lost it.
+        reason = reason or str(error)
+        log.warning("Starting again without %s: %s", what, reason, exc_info=error.__cause__)
+        write_document(self.memory / f"{what}.json", {"reason": reason}, version=FORMAT)
+        raise Restart(f"{reason} The same command goes on without {what}.") from error
+
+    def _recall(self, objective: Objective, workspace: Workspace) -> tuple[Path, dict[str, str]]:
+        """Return the folder that remembers this network's failures, and those that bear on this training."""
+        memory, failures = workspace.cache / "ladder" / self._circumstances(objective), {}
+        for rung in self.rungs:
+            if (note := self._crash_note(rung)).exists() and note.read_text() != _this_process():
+                failures[rung.name] = "Its process died while trying it."
+        for path in memory.glob("*.json"):
+            with suppress(Damaged):
+                failures[path.stem] = read_document(path, version=FORMAT, remedy="")["reason"]
+        optional = (
+            [rung.name for rung in self.rungs[:-1]] + [KEEPING] + [TRITON] * (self.settings.triton is None)
+        )
+        return memory, {what: failures[what] for what in optional if what in failures}
+
+    def _circumstances(self, objective: Objective) -> str:
+        """Hash all that a failure may depend on, so that a new compiler or a mended plugin is tried anew."""
+        modules = {inspect.getmodule(type(module)) for module in objective.modules()}
+        sources = sorted(filter(None, (getattr(module, "__file__", None) for module in modules)))
+        return digest(
+            repr(objective),
+            [getattr(objective, name, None) for name in ("settings", "points")],
+            [Path(source).read_bytes().hex() for source in sources],
+            (self.settings.micro_batch, self.settings.precision, self.world.size, self.world.hardware()),
+            software(),
+            shutil.which(os.environ.get("CC", "gcc")),
+        )
+
+    @contextmanager
+    def _crash_noted(self) -> Iterator[None]:
+        """Leave a note for this run's next attempt, in case that a compiler or driver kills the process."""
+        note = self._crash_note(self.rung)
+        if self.world.is_main:
+            with atomically(note) as scratch:
+                scratch.write_text(_this_process())
+        try:
+            yield
+        finally:
+            if self.world.is_main:
+                note.unlink(missing_ok=True)
+
+    def _crash_note(self, rung: Rung) -> Path:
+        return self.folder.checkpoints / f"trying-{rung.name}"
+
+
+def _this_process() -> str:
+    """A restart keeps this name."""
+    return f"{os.getpid()}@{socket.gethostname()}"

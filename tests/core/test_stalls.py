@@ -1,0 +1,71 @@
+"""What counts as progress, and whom a stall is blamed on."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from ssl3d.core.heartbeat import Beat
+from ssl3d.core.stalls import StallWatch, find_stall
+
+BEAT = Beat(time=0, host="a", pid=1, pid_space="", limit=180)
+PROGRAM = """
+import subprocess, sys, time
+from pathlib import Path
+from ssl3d.core.heartbeat import heartbeat
+spin = "import time\\nend = time.time() + 3\\nwhile time.time() < end: pass"
+heartbeat.publish(Path(sys.argv[1]))
+{}
+print(heartbeat.beat().idle)
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "is_progress"),
+    [
+        ("exec(spin)", True),
+        ("subprocess.run([sys.executable, '-c', spin])", True),
+        ("for _ in range(30): time.sleep(0.1); heartbeat.step()", True),
+        ("time.sleep(3)", False),
+        ("heartbeat.step(); exec(spin)", False),
+        ("with heartbeat.waiting(): exec(spin)", False),
+    ],
+)
+def test_progress_is_a_step_or_else_any_computing(tmp_path, work, is_progress):
+    line = [sys.executable, "-c", PROGRAM.format(work), tmp_path / "beat"]
+    idle = float(subprocess.check_output(line, env=os.environ | {"SSL3D_STALL_SECONDS": "3"}))
+    assert (idle < 1) == is_progress
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "silence", "cause", "is_hopeless"),
+    [
+        ({"idle": 500, "waiting": True}, {}, 0, None, None),  # Rank 1 is compiling.
+        ({"idle": 500, "limit": 6000}, {"idle": 500}, 0, None, None),  # Their steps take ten minutes.
+        ({}, {}, 70, "No sign of life for 70 s from rank 1 on b.", False),
+        ({"idle": 200, "waiting": True}, {"idle": 190}, 0, "No progress for 190 s by rank 1 on b.", True),
+        (
+            {"idle": 90, "waiting": True},
+            {"idle": 90, "waiting": True},
+            0,
+            "rank 1 on b cannot reach each other",
+            False,
+        ),
+    ],
+)
+def test_a_stall_names_who_holds_the_others_up(first, second, silence, cause, is_hopeless):
+    stall = find_stall(
+        {0: replace(BEAT, **first), 1: replace(BEAT, rank=1, host="b", **second)}, {0: 0, 1: silence}
+    )
+    assert (cause in stall.cause and stall.is_hopeless == is_hopeless) if cause else stall is None
+
+
+def test_ranks_that_never_start_are_a_stall(tmp_path):
+    watch = StallWatch(tmp_path / "absent", ranks=6)
+    assert watch.look(5) is None
+    assert watch.look(175) == (
+        "No sign of life for 180 s from rank 0, rank 1, rank 2, rank 3 and 2 more.",
+        True,
+    )
