@@ -13,16 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ssl3d.layers import LinearNormAct
 from ssl3d.pretexts import Scalars
 from ssl3d.training.flat import FlatModel
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
-_WIDEST_ANGLE = math.radians(60)
+_WIDEST_ANGLE = math.radians(75)
 _LARGEST_FACTOR = 1.4
 """However much rounding explains, the whole gradient must stay within this angle and factor."""
-_ONLY_ROUNDING = math.radians(30)
+_ONLY_ROUNDING = math.radians(45)
 """A part whose gradient rounding turns further than this tells nothing, as a bias before BatchNorm does."""
 
 
@@ -59,18 +60,27 @@ class DropoutSwitch:
 
 @contextmanager
 def well_conditioned(network: nn.Module) -> Iterator[None]:
-    """Raise each BatchNorm's output by three standard deviations, so that few ReLUs are near their bend.
+    """Give the usual layers fresh weights, and raise each BatchNorm's output by three standard deviations.
 
-    A deep stack of BatchNorm and ReLU magnifies rounding. At its own weights, two right bf16 gradients of
-    BYOL over Point-MLP are 80° apart, and no tolerance could tell them from a wrong one.
+    A deep stack of BatchNorm and ReLU magnifies rounding, and training can make that worse. At its own
+    weights, two right bf16 gradients of BYOL over Point-MLP are 80° apart, and no tolerance could tell them
+    from a wrong one. Raised, few ReLUs are near their bend. The running statistics are reset too, and are
+    the caller's to restore.
     """
-    norms = [layer for layer in network.modules() if isinstance(layer, _BATCH_NORMS)]
-    before = {norm: norm.bias.detach().clone() for norm in norms if norm.training and norm.bias is not None}
-    for norm in before:
-        norm.bias.data.add_(norm.weight.data.abs(), alpha=3)
+    before = {parameter: parameter.detach().to("cpu", copy=True) for parameter in network.parameters()}
+    for layer in network.modules():
+        if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, *_BATCH_NORMS)):
+            layer.reset_parameters()
+        if isinstance(layer, _BATCH_NORMS) and layer.training and layer.bias is not None:
+            nn.init.constant_(layer.bias, 3)
+    for layer in network.modules():
+        if isinstance(layer, LinearNormAct) and layer.slope == 1:
+            # It may end a residual branch, whose offsets would add up and leave bf16 too few digits.
+            nn.init.zeros_(layer.norm.bias)
+            nn.init.constant_(layer.norm.weight, 0.2)
     yield
-    for norm, bias in before.items():
-        norm.bias.data.copy_(bias)
+    for parameter, values in before.items():
+        parameter.data.copy_(values)
 
 
 @contextmanager

@@ -86,7 +86,9 @@ class Gradients:
             return output
 
         stream = _capture_stream() if graph and self.on_gpu else nullcontext()
+        self.generator.manual_seed(0)  # Every rank and every attempt checks the same weights.
         with stream, dropout.off(), well_conditioned(self.objective):
+            undo()
             eager = step()
             with rounded_otherwise(self.model.weights.data, bf16=self.bf16):
                 reference = Reference(self.model, eager, step())
