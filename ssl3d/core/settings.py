@@ -15,6 +15,10 @@ class Unhashed:
     """Marks a setting that cannot change the result: `Annotated[int, Unhashed]`."""
 
 
+class NotAList(BadInput):
+    """A setting that takes a list was given a single value."""
+
+
 class Settings(BaseModel):
     """Base of all settings. Declare them beside the component that they configure."""
 
@@ -56,7 +60,8 @@ class Settings(BaseModel):
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if not problem["loc"]:
             return BadInput(f"{reason}.")
-        return BadInput(f"Bad value {problem['input']!r} for '{key}'. {reason}.")
+        kind = NotAList if problem["type"] in ("list_type", "tuple_type") else BadInput
+        return kind(f"Bad value {problem['input']!r} for '{key}'. {reason}.")
 
     @classmethod
     def dotted_keys(cls) -> list[str]:

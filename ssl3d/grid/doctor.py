@@ -13,7 +13,7 @@ from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.launchers import LauncherName, choose_launcher
 from ssl3d.grid.plan.ablation import Ablation, Values
-from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.plan.plan import Plan, is_control
 from ssl3d.grid.slurm import commands as slurm
 from ssl3d.grid.slurm.arrays import Site
 from ssl3d.grid.slurm.cluster import Cluster
@@ -37,11 +37,11 @@ def examine(
     """Generate, pretrain under DeepSpeed and probe. Return the findings, and store them as `report`."""
     on_slurm = launcher == "slurm" or (launcher == "auto" and slurm.answers())
     site = Site.ask() if on_slurm and slurm.answers() else Site()
-    on_gpu = bool(site.fit(cluster).gpus if on_slurm else visible_gpus())
-    grids = [
-        _trial(values, site.fit(cluster.for_encoder(name)).ranks if on_slurm else 1, on_gpu=on_gpu)
-        for name, values in _first_run_of_each_encoder(ablation).items()
-    ]
+    grids = []
+    for name, values in _first_run_of_each_encoder(ablation).items():
+        run, asked = RunSettings.read(values), site.fit(cluster.for_encoder(name))
+        on_gpu = bool(asked.gpus if on_slurm else visible_gpus())
+        grids.append(_trial(run, values, asked.ranks if on_slurm else 1, on_gpu=on_gpu))
     grids[0]["evaluate"] = {"task": "probe", "dataset": _DATASET, "limit": 128}
 
     scratch = Workspace(workspace.root / "doctor" / uuid.uuid4().hex[:8])
@@ -66,7 +66,7 @@ def examine(
 
 
 def _first_run_of_each_encoder(ablation: Ablation) -> dict[str, Values]:
-    trained = [run.values for run in ablation.combinations if run.values.get("pretext") != "none"]
+    trained = [each.values for each in ablation.combinations if not is_control(each)]
     first: dict[str, Values] = {}
     for values in trained:
         first.setdefault(str(values.get("encoder")), values)
@@ -75,16 +75,16 @@ def _first_run_of_each_encoder(ablation: Ablation) -> dict[str, Values]:
     return first
 
 
-def _trial(values: Values, ranks: int, *, on_gpu: bool) -> Values:
+def _trial(run: RunSettings, values: Values, ranks: int, *, on_gpu: bool) -> Values:
     """On a GPU this is the ablation's own run, cut short. A CPU gets the tiny networks."""
     if on_gpu:
-        train = RunSettings.read(values).train
+        train = run.train
         micro_batch = max(2, min(train.micro_batch, train.batch_size // ranks))
         batch = micro_batch * ranks * max(1, train.batch_size // (micro_batch * ranks))
         trial = {key: value for key, value in values.items() if not key.startswith("monitor")}
         trial |= {"train.epochs": None, "train.steps": 60, "train.log_every": 10}
         trial["train.compile_from"] = 1  # It climbs the ladder as a long run does.
-        trial["points"] = min(RunSettings.read(values).cloud_points, 2048)
+        trial["points"] = min(run.cloud_points, 2048)
     else:
         micro_batch, batch = 4, 4 * ranks
         trial = {key: values[key] for key in ("encoder", "pretext")}

@@ -17,7 +17,7 @@ from ssl3d.training.attempt import perform
 from ssl3d.training.loop import train
 from ssl3d.training.monitor import Monitor, has_collapsed
 from ssl3d.training.ranks import World, join_ranks
-from ssl3d.training.run_settings import CONTROL, RunSettings, plan_run
+from ssl3d.training.run_settings import CONTROL, RunSettings, resolve_run
 from ssl3d.training.twin import ensure_twin
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> dict[str, Any]:
     """Do the run that `plan_run` made, or what is left of it, and return its result."""
-    run = RunSettings.read(record.settings)
-    if plan_run(workspace, record.settings).id != record.id:
+    run, current = resolve_run(workspace, record.settings)
+    if current.id != record.id:
         raise BadInput(
             f"The dataset or the code has changed since {record.name} was planned. Launch it again."
         )

@@ -69,7 +69,16 @@ def plan_run(
     values: Mapping[str, Any],
     describe: Callable[[Workspace, str], DatasetInfo] = describe,
 ) -> Record:
-    """Check a run's settings, and return its record.
+    """Check a run's settings, and return its record."""
+    return resolve_run(workspace, values, describe)[1]
+
+
+def resolve_run(
+    workspace: Workspace,
+    values: Mapping[str, Any],
+    describe: Callable[[Workspace, str], DatasetInfo] = describe,
+) -> tuple[RunSettings, Record]:
+    """Return a run's settings with nothing left open, both typed and as the record that is stored.
 
     It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     A grid passes a `describe` that remembers its answers.
@@ -79,7 +88,8 @@ def plan_run(
     if run.pretext.name == CONTROL:
         # Untrained weights owe nothing to data or budget, so all grids share one control.
         untrained = TrainSettings(steps=1)
-        return _record(run.replace(points=run.cloud_points, train=untrained), CONTROL, None)
+        run = run.replace(points=run.cloud_points, train=untrained)
+        return run, _record(run, CONTROL, None)
     if not run.encoder.trainable:
         raise NotApplicable(f"The encoder {run.encoder.name} has nothing to learn. Use pretext={CONTROL}.")
     try:
@@ -96,7 +106,7 @@ def plan_run(
     run = run.replace(points=min(run.cloud_points, data.points), train=train)
     run.pretext.check(run.encoder, run.cloud_points)
     run.monitor.check(workspace, describe)
-    return _record(run, data.fingerprint, data.splits.get("train"))
+    return run, _record(run, data.fingerprint, data.splits.get("train"))
 
 
 def control_of(workspace: Workspace, run: Record) -> Record:

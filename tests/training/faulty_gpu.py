@@ -9,6 +9,7 @@ import signal
 import torch
 
 from ssl3d import geometry
+from ssl3d.grid import doctor
 from ssl3d.layers import memory
 from ssl3d.training import gradients, ladder
 from ssl3d.training.engine import Engine
@@ -45,6 +46,7 @@ def step(self, step, batches):
     return real_step(self, step, batches)
 
 
+doctor.visible_gpus = lambda: ["0"]
 ladder.has_fast_path = lambda device: True
 geometry.triton_fault = lambda device: "This node has no C compiler." if "triton" in broken else None
 torch.compile, gradients.capture, Engine.step = compile, capture, step

@@ -98,6 +98,19 @@ def test_a_grid_pays_for_a_broken_rung_once(broken, cli, tmp_path):
     assert [log.count("Starting again without compiled+graphed") for log in logs] == [1, 0, 0]
 
 
+def test_on_a_gpu_doctor_climbs_the_ladder_with_the_ablations_own_networks(broken, tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        json.dumps(read_assignments(WORDS[:-3]) | {"encoder": ["dgcnn", "pointnet"]})
+    )
+    words = "doctor", "--ablation", tmp_path / "a.yaml", "--launcher", "local", "cluster.parallel=1"
+    findings = json.loads(broken("compile", *words, "encoder.width=8").stdout)
+    assert [(run["encoder"], run["rung"]) for run in findings["runs"]] == [
+        ("dgcnn", "graphed"),
+        ("pointnet", "graphed"),
+    ]
+    assert "no compiler" in Path(findings["report"]).read_text()
+
+
 @pytest.mark.parametrize("victim", ["0", "1"])
 def test_all_ranks_leave_a_rung_that_fails_on_one(broken, victim):
     words = "pretrain", *WORDS, "train.micro_batch_size=4"

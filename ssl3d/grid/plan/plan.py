@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.notation import flatten
-from ssl3d.core.settings import digest
+from ssl3d.core.settings import NotAList, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.evaluation import plan_evaluation
@@ -19,6 +19,10 @@ from ssl3d.training import NotApplicable, control_of, plan_run
 from ssl3d.training.run_settings import CONTROL
 
 log = logging.getLogger(__name__)
+
+
+class _Located(BadInput):
+    """Its message already names the run or evaluation."""
 
 
 @dataclass
@@ -53,7 +57,7 @@ class Plan:
         self.considered: set[str] = set()
         self._datasets: dict[str, DatasetInfo | NotPacked] = {}
 
-        trained = [x for x in ablation.combinations if not _is_control(x)]
+        trained = [x for x in ablation.combinations if not is_control(x)]
         paired = {combination.network for combination in trained}
         alone = [combination for combination in ablation.combinations if combination.network not in paired]
         for combination in trained + alone:
@@ -74,13 +78,13 @@ class Plan:
         return self.describe(self.workspace, name)
 
     def _add_combination(self, combination: Combination) -> None:
-        values, is_control = combination.values, _is_control(combination)
-        if is_control:
+        values, untrained = combination.values, is_control(combination)
+        if untrained:
             values = {key: value for key, value in values.items() if not key.startswith("pretext.")}
             values["pretext"] = CONTROL
         with self._leaving_out(_name("/".join(combination.main_axes), combination.other_axes)):
             run = self._add_run(plan_run(self.workspace, values, self.describe), combination)
-            if values["encoder"] in self.ablation.controlled and not is_control:
+            if values["encoder"] in self.ablation.controlled and not untrained:
                 run.control = self._add_run(control_of(self.workspace, run.record), combination).record.id
 
     def _add_run(self, record: Record, combination: Combination) -> PlannedRun:
@@ -108,14 +112,15 @@ class Plan:
             self.waiting[name] = str(reason)
         except NotApplicable as reason:
             self.not_applicable[name] = str(reason)
+        except _Located:
+            raise
         except BadInput as error:
-            wants_list = "valid list" in str(error) or "valid tuple" in str(error)
-            hint = " In an ablation a list is an axis, so write one list as [[1, 2]]." * wants_list
-            place = "" if "(In " in str(error) else f" (In {name.removeprefix('None/')}.)"
-            raise BadInput(f"{error}{hint}{place}") from None
+            hint = " In an ablation a list is an axis, so write one list as [[1, 2]]."
+            hint *= isinstance(error, NotAList)
+            raise _Located(f"{error}{hint} (In {name.removeprefix('None/')}.)") from None
 
 
-def _is_control(combination: Combination) -> bool:
+def is_control(combination: Combination) -> bool:
     """Tell whether it has no pretext, or an encoder that has nothing to learn from one."""
     return combination.values.get("pretext") == CONTROL or combination.values.get("encoder") == SURFELS
 
@@ -128,7 +133,7 @@ def _with_validation(combination: Combination, run: PlannedRun) -> list[Values]:
 
     swept = list(combination.other_axes)
     if run.is_control:  # It is chosen with its run, or else by the settings that an untrained encoder has.
-        swept = [key for key in swept if _is_control(combination) and key.startswith(("encoder.", "points"))]
+        swept = [key for key in swept if is_control(combination) and key.startswith(("encoder.", "points"))]
     tested = [
         x for x in combination.evaluations if x.get("split", "test") == "test" and x["task"] != "projection"
     ]
