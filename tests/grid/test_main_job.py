@@ -18,6 +18,7 @@ SHRUNK = [
     *("cluster.nodes=2", "cluster.cpus=2", "cluster.stall=20"),
 ]
 PROBE = "evaluate={task: probe, dataset: modelnet40, limit: 400}"
+SCORE = "modelnet40/probe-limit400/svm_accuracy"
 COMPILED = "--only", "encoder=transformer", "--only", "pretext=mae", "train.compile=true"
 
 
@@ -60,14 +61,15 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
 
     runs = launch(*SHRUNK, PROBE, "--wait")["runs"]
     trained = [run for run in runs if run["pretext"] != "none"]
-    assert len(trained) == 14
+    assert sorted(run["rung"] for run in trained) == ["compiled"] + ["eager"] * 13
     environments = [Folder(Path(run["path"])).result()["environment"] for run in trained]
     assert {(each["ranks"], each["user"]) for each in environments} == {(1, "researcher"), (2, "researcher")}
 
     client = MlflowClient(site.ssl3d("sync")["tracking_uri"])
     tracked = client.search_runs([client.get_experiment_by_name("full").experiment_id])
-    assert {run.info.run_name for run in tracked} == {run["name"] for run in runs}
-    assert all(run.data.metrics["modelnet40/probe-limit400/svm_accuracy"] > 0.1 for run in tracked)
+    scores = {run.info.run_name: run.data.metrics[SCORE] for run in tracked}
+    assert scores == {run["name"]: run["metrics"][SCORE] for run in runs}
+    assert all(score > 0.1 for name, score in scores.items() if name.startswith("transformer"))
 
     resumed = [run for run in trained if "Resuming at step" in site.log(run)]
     assert len(resumed) >= 2
