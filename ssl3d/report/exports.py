@@ -58,7 +58,11 @@ def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
         "floor": table.floor and table.floor.sample.mean,
         "unseen_shapes": table.leak.unseen if table.leak and table.leak.is_avoided else None,
     }
-    swept = {arm: (x, arm is sweep.chosen) for sweep in table.sweeps for arm, x in sweep.validation.items()}
+    swept = {
+        arm: (x, sweep.chosen and arm is sweep.chosen)
+        for sweep in table.sweeps
+        for arm, x in sweep.validation.items()
+    }
     for arm, cell in table.cells.items():
         if not (cell.sample and cell.whole):
             continue
