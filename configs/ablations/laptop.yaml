@@ -9,7 +9,7 @@ train: {steps: 1500, batch_size: 32}
 grids:
   - {encoder: pointnet-plain, pretext: [simclr, byol, mae, none]}
   - {encoder: dgcnn, pretext: [byol, none]}
-  - {encoder: transformer, pretext: [mae, none]}
+  - {encoder: transformer, pretext: [mae, none], seed: 0}
 
 evaluate:
   - {task: [probe, retrieval], dataset: modelnet40}

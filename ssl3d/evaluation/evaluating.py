@@ -92,14 +92,13 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
     if isinstance(task, TrainingTask):
         result = task.run(evaluation)
     else:
-        with _advising_a_limit():
-            result = world.on_main(lambda: task.run(evaluation))
-            if run and run.settings["pretext"]["name"] != CONTROL:
-                with _noting("There is no twin, and so no gain.", notes):
-                    baselines[TWIN] = score_twin(evaluation, run)
-            if floor:
-                baselines[SURFELS] = world.on_main(lambda: score_surfels(evaluation, record.name))
-                result["floor_points"] = baselines[SURFELS]["points"]
+        result = world.on_main(lambda: task.run(evaluation))
+        if run and run.settings["pretext"]["name"] != CONTROL:
+            with _noting("There is no twin, and so no gain.", notes):
+                baselines[TWIN] = score_twin(evaluation, run)
+        if floor:
+            baselines[SURFELS] = world.on_main(lambda: score_surfels(evaluation, record.name))
+            result["floor_points"] = baselines[SURFELS]["points"]
 
     seen, tested = None, result.pop("tested", None)
     if run and tested:
@@ -125,14 +124,6 @@ def _noting(consequence: str, notes: list[str]) -> Iterator[None]:
         yield
     except (BadInput, WorkFailed) as error:
         notes.append(f"{consequence} {error}")
-
-
-@contextmanager
-def _advising_a_limit() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise WorkFailed("Out of memory for the features. Take fewer shapes, as with limit=20000.") from error
 
 
 def _training_seconds(folder: Folder) -> float:

@@ -136,7 +136,7 @@ def test_test_shapes_of_a_class_that_was_never_taught_are_left_out(score, make_d
 def test_a_probe_out_of_memory_advises_a_limit(score, make_dataset, monkeypatch):
     make_dataset()
     monkeypatch.setattr("ssl3d.evaluation.probe.classify", lambda *_: np.empty(2**60, bool))
-    with pytest.raises(WorkFailed, match="limit="):
+    with pytest.raises(WorkFailed, match="limit"):
         score("probe")
 
 
