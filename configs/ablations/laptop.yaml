@@ -1,4 +1,4 @@
-# The study in docs/results.md: small networks on generated shapes, in about half an hour of one CPU core.
+# The study in docs/results.md: small networks on generated shapes, for a CPU.
 encoder: {preset: small}
 pretext: {preset: small}
 dataset: composite-100k

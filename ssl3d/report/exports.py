@@ -14,7 +14,7 @@ from ssl3d.runs.shape_scores import SURFELS
 _SCORE_COLUMNS = (
     "evaluation,metric,encoder,pretext,dataset,variant,steps,batch_size,mean,deviation,seeds,"
     "gain,gain_margin,gain_pairs,within_noise,collapsed,thesis,thesis_table,runs,"
-    "twin,floor,clears_floor,validation,chosen,leader,whole_split_mean,unseen_shapes,seen_shapes"
+    "gain_model_margin,twin,floor,clears_floor,validation,chosen,leader,whole_split_mean,unseen_shapes,seen_shapes"
 )
 _EFFECT_COLUMNS = "evaluation,metric,axis,level,effect,margin,seeds,within_noise"
 _TEX = {char: "\\" + char for char in "&%$#_{}"} | {
@@ -80,7 +80,7 @@ def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
             line |= {key: arm.settings.get(f"train.{key}") for key in ("steps", "batch_size")}
         if gain := cell.gain:
             line |= {"gain": gain.mean, "gain_margin": gain.margin, "gain_pairs": gain.seeds}
-            line["within_noise"] = gain.is_noise
+            line |= {"within_noise": gain.is_noise, "gain_model_margin": gain.model_margin}
         if cell.thesis:
             line |= {"thesis": cell.thesis.score, "thesis_table": cell.thesis.table}
         if arm in swept:

@@ -76,7 +76,8 @@ class Interval(NamedTuple):
     margin: float | None
     """Half of its width. There is none with one seed and no scores by shape."""
     seeds: int
-    covers_shapes: bool
+    model_margin: float | None
+    """The margin for these very models, which covers the test shapes alone."""
 
     @property
     def is_noise(self) -> bool:
@@ -125,7 +126,7 @@ def _interval(contrast: Contrast, noise: list[_SeedNoise], risk: float) -> Inter
         )
     influences = [weight * x.influence for weight, x in contrast if x.influence is not None]
     if len(influences) < len(contrast) or (shapes := len(influences[0])) < 2:
-        return Interval(mean, math.sqrt(of_seeds) if seeds > 1 else None, seeds, False)
+        return Interval(mean, math.sqrt(of_seeds) if seeds > 1 else None, seeds, None)
 
     # One imagined shape on which the models differ keeps a small or unanimous test set from seeming certain.
     imagined = sum(weight**2 for weight, _ in contrast) / 2 / shapes**2
@@ -133,7 +134,8 @@ def _interval(contrast: Contrast, noise: list[_SeedNoise], risk: float) -> Inter
     of_shapes = spread(variance, shapes - 1)
     # The seeds' noise holds their chance hits on single shapes, and those must not count twice.
     twice = min(_interaction(contrast) / variance, 1) if noise else 0
-    return Interval(mean, math.sqrt(max(of_shapes, of_seeds + of_shapes * (1 - twice))), seeds, True)
+    margin = math.sqrt(max(of_shapes, of_seeds + of_shapes * (1 - twice)))
+    return Interval(mean, margin, seeds, math.sqrt(of_shapes))
 
 
 def _seeds(contrast: Contrast) -> int:

@@ -60,7 +60,6 @@ def test_one_seed_covers_the_models_and_not_the_methods():
         (gain,) = intervals([difference(*pair)], 0.05)
         of_models.append(covers(gain, accuracy(1.2 + luck[0]) - accuracy(1.0 + luck[1])))
         of_methods.append(covers(gain, accuracy(1.2, 0.2) - accuracy(1.0, 0.2)))
-    print("one seed", np.mean(of_models), np.mean(of_methods))
     assert 0.935 < np.mean(of_models) < 0.97 and np.mean(of_methods) < 0.7
 
 
@@ -80,8 +79,8 @@ def test_several_seeds_cover_the_methods_of_a_table_together(seeds, deviations):
         ]
         truths = [accuracy(1.2, x) - accuracy(1.0, x) for x in deviations]
         held.append(all(map(covers, intervals(pairs, 0.05 / len(pairs)), truths)))
-    print("seeds", seeds, deviations, np.mean(held))
     assert np.mean(held) > 0.92
+    assert all(x.model_margin <= x.margin for x in intervals(pairs, 0.05))
 
 
 @pytest.mark.parametrize("seeds", [1, 3])
@@ -114,7 +113,6 @@ def test_effects_cover_their_truth_in_a_grid_with_holes(seeds):
         estimated = {x.level: x.interval for x in effects(cells, 0.05)}
         held.append(all(covers(estimated[level], x) for level, x in truth.items()))
         found.append(estimated["p"].mean < 0 and not estimated["p"].is_noise)
-    print("effects", seeds, np.mean(held), np.mean(found))
     assert np.mean(held) > 0.92 and np.mean(found) > 0.7
 
 
@@ -155,5 +153,4 @@ def test_scores_that_are_no_plain_mean_are_covered_too(draw):
     for metric in pairs[0][0]:
         gains = [intervals([difference(*(scores_of([x[metric]]) for x in pair))], 0.05)[0] for pair in pairs]
         truth = np.mean([gain.mean for gain in gains])
-        print(metric, np.mean([covers(gain, truth) for gain in gains]))
         assert 0.925 < np.mean([covers(gain, truth) for gain in gains]) < 0.985
