@@ -41,9 +41,11 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
                 return ranks
         return None
 
+    slow.unlink()
     site.ssl3d("data", "pack", real_data / "modelnet40", "--name", "modelnet40", "--up", "z")
     site.ssl3d("data", "pack", real_data / "scenes", "--name", "scannet")
-    launch(*narrowed(*COMPILED), PROBE)
+    launch(*narrowed(*COMPILED), PROBE, "--wait")
+    slow.touch()
     assert launch(*SHRUNK, PROBE)["jobs"] > 25
 
     frozen = until(ranks_in_training, pause=0.5)[1]
@@ -77,7 +79,7 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
     for run in resumed:
         chosen = "--only", f"encoder={run['encoder']}", "--only", f"pretext={run['pretext']}"
         site.workspace.runs.joinpath(run["id"]).rename(site.home / run["id"])
-        launch(*narrowed(*chosen), "evaluate=[]", f"train.compile={run['rung'] == 'compiled'}")
+        launch(*narrowed(*chosen), "evaluate=[]")
     until(lambda: not site.queue(), pause=1)
     for run in resumed:
         assert Path(run["path"], "model", "model.safetensors").read_bytes() == weights[run["id"]]
