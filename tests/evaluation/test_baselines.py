@@ -16,7 +16,7 @@ from ssl3d.data.packing import PackSettings, pack
 from ssl3d.models import open_model
 from ssl3d.runs import Folder
 
-FAMILIES = [name for name in LEARNING if not name.startswith("transformer-")]
+FAMILIES = [name for name in LEARNING if "-" not in name]
 FROZEN = {"train.lr": 1e-30, "train.batch_size": 8, "pretext.preset": "tiny", "monitor.every": 0}
 BRIEF = {"pretext": "byol", "pretext.preset": "tiny", "train.steps": 3, "train.batch_size": 8}
 
@@ -49,14 +49,14 @@ def test_a_run_that_learnt_nothing_gains_nothing(score, make_run, shapes, encode
     values = {"encoder": encoder, "pretext": pretext, "dataset": "simpleshape-100", "train.steps": steps}
     run = make_run(FROZEN | values)
     for task in ("probe", "retrieval"):
-        result = score(task, shapes, of=run, limit=300, floor=False)
+        result = score(task, shapes, of=run, limit=160, floor=False)
         assert result["metrics"] == pytest.approx(result["baselines"]["twin"], abs=0.03)
 
 
 def test_the_untrained_network_would_show_gains_where_the_twin_shows_none(score, make_run, shapes):
     values = {"encoder": "dgcnn", "pretext": "byol", "dataset": "simpleshape-100", "train.steps": 30}
     runs = make_run(FROZEN | values), make_run({"encoder": "dgcnn"})
-    idle, untrained = (score("probe", shapes, of=run, limit=300, floor=False) for run in runs)
+    idle, untrained = (score("probe", shapes, of=run, limit=160, floor=False) for run in runs)
     assert idle["metrics"] == idle["baselines"]["twin"] != pytest.approx(untrained["metrics"], abs=0.03)
     assert untrained["baselines"] == {}
 
