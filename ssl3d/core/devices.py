@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _NO_GPU = ("", "-1", "NoDevFiles")
 """Values of CUDA_VISIBLE_DEVICES that ask for the CPU. The last is SLURM's."""
+_NO_CARD, _NO_DRIVER = (6, 4), (9, 12)
+"""Exit statuses of nvidia-smi: no card or none that is ours, and no kernel module or library."""
 
 
 class Card(NamedTuple):
@@ -28,6 +30,8 @@ class Card(NamedTuple):
     """The driver's major version, such as 550."""
     capability: int | None
     """Ten times the compute capability, such as 70 for a V100."""
+    fault: str | None = None
+    """What nvidia-smi said in place of the above."""
 
 
 class Build(NamedTuple):
@@ -138,7 +142,9 @@ def _refusal(card: Card, problem: str) -> WorkFailed:
     release = torch.__version__.partition("+")[0]
     installed = f"cu{torch.version.cuda}".replace(".", "")
     suitable = [build.tag for build in BUILDS if build.suits(card)]
-    if not suitable:
+    if card.fault:
+        remedy = f"Its driver needs repair, or a reboot. nvidia-smi says: {card.fault}"
+    elif not suitable:
         remedy = "No build of torch suits it: ssl3d needs driver 525 and compute capability 5.0, or later."
     elif installed in suitable:
         remedy = "This build suits it, so check CUDA_VISIBLE_DEVICES, and the card's state in nvidia-smi."
@@ -154,18 +160,28 @@ def _refusal(card: Card, problem: str) -> WorkFailed:
 
 def _installed_card() -> Card | None:
     """Ask the driver for the first card that this process may use, whatever torch makes of it."""
-    name, _, driver = _ask_driver("name,driver_version").rpartition(", ")
-    if not name:
+    status, answer = _ask_driver("name,driver_version")
+    if status in _NO_CARD or (status in _NO_DRIVER and not Path("/dev/nvidia0").exists()):
         return None
+    if status:
+        return Card("GPU", None, None, answer)
+    name, _, driver = answer.rpartition(", ")
     # Drivers before 510 refuse a query that has this field.
-    capability = _ask_driver("compute_cap").replace(".", "")
-    return Card(name, int(driver.partition(".")[0]), int(capability) if capability.isdigit() else None)
+    capability = _ask_driver("compute_cap")[1].replace(".", "")
+    return (
+        Card(name, int(driver.partition(".")[0]), int(capability) if capability.isdigit() else None)
+        if name
+        else None
+    )
 
 
-def _ask_driver(fields: str) -> str:
+def _ask_driver(fields: str) -> tuple[int, str]:
+    """Return the exit status of nvidia-smi, and the first line of its answer."""
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
-    except (OSError, subprocess.SubprocessError):  # The machine has no driver, or no card that is ours.
-        return ""
-    return answer.stdout.partition("\n")[0]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    except OSError:
+        return _NO_CARD[0], ""
+    except subprocess.TimeoutExpired:
+        return 1, "nothing within a minute"
+    return answer.returncode, (answer.stdout or answer.stderr).partition("\n")[0]

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class BadInput(ValueError):
@@ -23,6 +24,13 @@ class Busy(WorkFailed):
 
 class LockLost(WorkFailed):
     """Another process has taken the folder over, so this one must leave it alone."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return f"Another process has taken over {self.folder}."
 
 
 class Restart(WorkFailed):

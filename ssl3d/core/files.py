@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ssl3d.core.errors import BadInput, Damaged, LockLost
+from ssl3d.core.errors import BadInput, Damaged
 
 PARTIAL = ".partial"
 
@@ -23,10 +23,6 @@ def fenced(folder: Path, fence: Path) -> Iterator[None]:
     _fences[folder] = fence
     try:
         yield
-    except Exception as error:
-        if fence.exists():
-            raise
-        raise LockLost(f"Another process has taken over {folder}, so this one stops.") from error
     finally:
         del _fences[folder]
 

@@ -24,6 +24,7 @@ SILENT_SECONDS = 60
 BEAT_SECONDS = 5
 
 _SLOWER_THAN_USUAL = 10
+_STALLS_OF_SPINNING = 10
 _BUSY_SHARE_OF_A_CORE = 0.01
 
 
@@ -44,7 +45,7 @@ class Beat:
     """Whether it waits for other ranks."""
     slurm_job: str | None = None
     attempt: str | None = None
-    """Names the attempt at a grid's SLURM job. A later attempt at the same work sorts higher."""
+    """Names one start of a grid's SLURM job. Among jobs for the same run, a later start sorts higher."""
     group: str | None = None
     """The folder with the beats of all its `ranks`."""
     rank: int = 0
@@ -52,6 +53,8 @@ class Beat:
     restarts: int = 0
     address: str | None = None
     port: int | None = None
+    trying: str | None = None
+    """The rung that it is trying. If it dies meanwhile, its job deserves another attempt."""
     gave_up: str | None = None
     """The stall that ended it."""
 
@@ -107,15 +110,17 @@ class Heartbeat:
         self.on_beat: Callable[[], None] | None = None
         self.stepped = False
         """Whether a step has ended since the last beat."""
+        self.has_gpu = False
+        """A hung GPU keeps a core busy, so with one, computing counts as progress only for a while."""
         self._files: set[Path] = set()
         self._writing = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._idle = self._longest_step = self._latest_step = 0.0
+        self._idle = self._computing = self._longest_step = self._allowance = 0.0
         self._step_began = time.monotonic()
         self._stepping = self._waiting = False
 
     def beat(self) -> Beat:
-        limit = max(stall_seconds(), _SLOWER_THAN_USUAL * max(self._longest_step, self._latest_step))
+        limit = max(stall_seconds(), _SLOWER_THAN_USUAL * self._longest_step, self._allowance)
         own = Beat(time.time(), socket.gethostname(), os.getpid(), _pid_space(), limit)
         job = os.environ.get("SLURM_JOB_ID")
         return replace(own, idle=self._idle, waiting=self._waiting, slurm_job=job, **self.facts)
@@ -147,19 +152,23 @@ class Heartbeat:
                     self.write(path)
 
     def progress(self) -> None:
-        self._idle = 0.0
+        """Note that a piece of work is done, such as a block of features."""
+        self._idle = self._computing = 0.0
 
     def step(self) -> None:
-        """Note a training step. From here on only steps are progress, since a hung GPU keeps a core busy."""
-        now = time.monotonic()
-        self._latest_step, self._step_began, self._idle = now - self._step_began, now, 0.0
+        """Note a training step. From here on only steps are progress."""
+        took, self._step_began = time.monotonic() - self._step_began, time.monotonic()
+        self._allowance = _SLOWER_THAN_USUAL * took
         if self._stepping:  # Otherwise the time includes warming up, a probe or a checkpoint.
-            self._longest_step = max(self._latest_step, 0.99 * self._longest_step)
+            self._longest_step = max(took, 0.99 * self._longest_step)
         self._stepping = self.stepped = True
+        self.progress()
 
-    def work(self) -> None:
-        """Note that work without steps begins."""
+    def work(self, allowance: float = 0.0) -> None:
+        """Note that work without steps begins, which may wait that many seconds for the disk."""
         self._step_began, self._stepping = time.monotonic(), False
+        self._allowance = max(self._allowance, allowance)
+        self.progress()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -179,7 +188,9 @@ class Heartbeat:
                 self._idle = 0.0
             elif not (self._stepping or self._waiting):
                 before, used = used, _processor_seconds()
-                if abs(used - before) > _BUSY_SHARE_OF_A_CORE * pause:
+                self._computing += pause
+                may_spin = self.has_gpu and self._computing > _STALLS_OF_SPINNING * stall_seconds()
+                if abs(used - before) > _BUSY_SHARE_OF_A_CORE * pause and not may_spin:
                     self._idle = 0.0
             self.announce()
             if self.on_beat:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ssl3d.core.errors import Busy
+from ssl3d.core.errors import Busy, LockLost
 from ssl3d.core.files import PARTIAL, fenced
 from ssl3d.core.heartbeat import BEAT_SECONDS, SILENT_SECONDS, Beat, heartbeat
 
@@ -40,7 +40,11 @@ def writer_of(folder: Path) -> Beat | None:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[Path]:
-    """Be the folder's one writer, and yield the fence. Without `wait`, a living writer raises `Busy`."""
+    """Be the folder's one writer, and yield the fence.
+
+    Jobs queue for a cache or a dataset. A run's folder is one job's, so that is locked without `wait`: a
+    living writer raises `Busy`, unless it is an earlier job for that run, which SLURM has lost.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     held = folder / LOCK / uuid.uuid4().hex[:12]
     _tokens.add(held.name)
@@ -50,7 +54,12 @@ def locked(folder: Path, *, wait: bool = True) -> Iterator[Path]:
                 _outlast(other, wait)
         heartbeat.publish(held / _BEAT)
         with fenced(folder, held):
-            yield held
+            try:
+                yield held
+            except Exception as error:
+                if held.exists():
+                    raise
+                raise LockLost(folder) from error
     finally:
         heartbeat.withdraw(held / _BEAT)
         _tokens.discard(held.name)
@@ -93,7 +102,7 @@ def _outlast(held: Path, wait: bool) -> None:
             last, heard = beat, time.monotonic()
         # Another host's clock may be wrong, so a beat that seems old is watched a little all the same.
         patience = SILENT_SECONDS if beat and beat.is_alive else 2 * BEAT_SECONDS
-        replaced = beat and beat.attempt and own.attempt and beat.attempt < own.attempt
+        replaced = not wait and beat and beat.attempt and own.attempt and beat.attempt < own.attempt
         dead = beat and (beat.has_exited or _is_forgotten(held, beat))
         if replaced or dead or time.monotonic() - heard > patience:
             _evict(held)

@@ -48,11 +48,10 @@ def find_stall(beats: Mapping[int, Beat], silences: Mapping[int, float]) -> Stal
     seconds = min((beat.idle for beat in beats.values()), default=0)
     if seconds < _SHOWN_FROM * limit:
         return None
-    if stuck := sorted(rank for rank, beat in beats.items() if not beat.waiting):
+    if stuck := sorted(rank for rank, beat in beats.items() if beat.ranks == 1 or not beat.waiting):
         return Stall(f"No progress for {seconds:.0f} s by {named(stuck)}.", seconds >= limit)
-    return Stall(
-        f"No progress for {seconds:.0f} s: {named(sorted(beats))} cannot reach each other.", seconds >= limit
-    )
+    cause = f"No progress for {seconds:.0f} s: {named(sorted(beats))} wait for each other."
+    return Stall(f"{cause} The link between them, or a GPU, hangs.", seconds >= limit)
 
 
 def present_stall(beats: Mapping[int, Beat]) -> Stall | None:
@@ -66,15 +65,25 @@ class StallWatch:
     def __init__(self, group: Path, ranks: int) -> None:
         self.group, self.ranks = group, ranks
         self.beats: dict[int, Beat] = {}
+        self.seconds = 0.0
+        """How long it has watched."""
         self._silences: dict[int, float] = defaultdict(float)
 
     def look(self, elapsed: float) -> Stall | None:
         """`elapsed` is the number of seconds that the caller has slept since its last look."""
         before, self.beats = self.beats, self.beats | read_beats(self.group)
+        self.seconds += elapsed
         for rank in range(self.ranks):
             heard = self.beats.get(rank) != before.get(rank)
             self._silences[rank] = 0 if heard else self._silences[rank] + elapsed
         return find_stall(self.beats, self._silences)
+
+    def crash(self) -> Stall | None:
+        """Call this after the job has died. It tells whether a rank was trying a rung, which is then left."""
+        for beat in read_beats(self.group).values():
+            if beat.trying:
+                return Stall(f"Rank {beat.rank} on {beat.host} died while trying {beat.trying}.", True)
+        return None
 
 
 def join_group(group: Path, rank: int, ranks: int) -> None:

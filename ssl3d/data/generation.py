@@ -15,6 +15,7 @@ from rich.progress import track
 
 from ssl3d.core.errors import Damaged, WorkFailed
 from ssl3d.core.files import remove_partials
+from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.info import DatasetInfo
@@ -108,6 +109,7 @@ def _complete_shards(
         console = Console(stderr=True)
         for split, job in track(jobs, "Shards", console=console, disable=not console.is_terminal):
             shards[split].append(job.result())
+            heartbeat.progress()
     return shards
 
 

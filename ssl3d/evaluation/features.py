@@ -12,6 +12,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from ssl3d.core.errors import WorkFailed
+from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.workspace import Workspace
 from ssl3d.encoders import Encoder
 from ssl3d.encoders.features import pooled_features
@@ -44,6 +45,7 @@ def encode(encoder: Encoder, clouds: Iterable[Tensor], total: int) -> Iterator[n
         for points in clouds:
             yield finite(pooled_features(encoder, points)).numpy()
             bar.advance(counter, len(points))
+            heartbeat.progress()
 
 
 def stored_features(

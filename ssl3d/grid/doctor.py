@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from ssl3d.core.devices import visible_gpus
-from ssl3d.core.errors import BadInput
+from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.launchers import LauncherName, choose_launcher
@@ -37,18 +39,19 @@ def examine(
     """Generate, pretrain under DeepSpeed and probe. Return the findings, and store them as `report`."""
     on_slurm = launcher == "slurm" or (launcher == "auto" and slurm.answers())
     site = Site.ask() if on_slurm and slurm.answers() else Site()
-    grids = []
-    for name, values in _first_run_of_each_encoder(ablation).items():
-        run, asked = RunSettings.read(values), site.fit(cluster.for_encoder(name))
-        on_gpu = bool(asked.gpus if on_slurm else visible_gpus())
-        grids.append(_trial(run, values, asked.ranks if on_slurm else 1, on_gpu=on_gpu))
+    grids = list(_trials(ablation, cluster, site if on_slurm else None))
+    if not grids:
+        raise BadInput(f"The ablation {ablation.name} trains nothing. Choose another with --ablation.")
     grids[0]["evaluate"] = {"task": "probe", "dataset": _DATASET, "limit": 128}
 
     scratch = Workspace(workspace.root / "doctor" / uuid.uuid4().hex[:8])
     plan = Plan(scratch, Ablation.parse({"name": "doctor", "grids": grids}, {}, {}))
     trials = choose_launcher(launcher, plan, _brief(cluster, site))
+    refusal = None
     try:
         trials.launch(wait=True)
+    except WorkFailed as error:  # SLURM's refusal belongs in the report too.
+        refusal = str(error)
     finally:
         cancel(scratch, [], None)
 
@@ -57,7 +60,7 @@ def examine(
     findings["free_gigabytes"] = round(shutil.disk_usage(scratch.root).free / 1e9)
     runs = findings["runs"] = [_finding(scratch, row) for row in rows]
     findings |= {"hardware": runs[0]["hardware"], "ranks": max(run["ranks"] or 0 for run in runs)}
-    findings["cause"] = next((run["cause"] for run in runs if run["cause"]), None)
+    findings["cause"] = refusal or next((run["cause"] for run in runs if run["cause"]), None)
     findings["report"] = workspace.root / "doctor" / f"report-{datetime.now():%Y%m%d-%H%M%S}.txt"
     with atomically(findings["report"]) as file:
         file.write_text(_report(findings, cluster, scratch))
@@ -65,14 +68,21 @@ def examine(
     return findings
 
 
-def _first_run_of_each_encoder(ablation: Ablation) -> dict[str, Values]:
-    trained = [each.values for each in ablation.combinations if not is_control(each)]
-    first: dict[str, Values] = {}
-    for values in trained:
-        first.setdefault(str(values.get("encoder")), values)
-    if not first:
-        raise BadInput(f"The ablation {ablation.name} trains nothing. Choose another with --ablation.")
-    return first
+def _trials(ablation: Ablation, cluster: Cluster, site: Site | None) -> Iterator[Values]:
+    """Yield each encoder's first run, and its first whose step has collectives inside, where there is one."""
+    tried = set()
+    requests = cache(
+        lambda name: (
+            site.fit(cluster.for_encoder(name)) if site else Cluster(gpus=min(1, len(visible_gpus())))
+        )
+    )
+    for values in (each.values for each in ablation.combinations if not is_control(each)):
+        run = RunSettings.read(values)
+        asked = requests(run.encoder.name)
+        kind = run.encoder.name, run.pretext.whole_batch and min(asked.ranks, run.train.micro_batches) > 1
+        if kind not in tried:
+            tried.add(kind)
+            yield _trial(run, values, asked.ranks, on_gpu=asked.gpus > 0)
 
 
 def _trial(run: RunSettings, values: Values, ranks: int, *, on_gpu: bool) -> Values:

@@ -6,8 +6,8 @@
 A task that trains calls `train` from the work that it gives to `perform`.
 """
 
-from ssl3d.training.attempt import perform
 from ssl3d.training.loop import train
+from ssl3d.training.performing import perform
 from ssl3d.training.pretraining import pretrain
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import NotApplicable, RunSettings, control_of, plan_run

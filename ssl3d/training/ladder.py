@@ -5,37 +5,32 @@ Triton or else in plain torch, and activations are kept or else recomputed. What
 workspace's cache, so that a grid pays for it once. Then every rank starts a fresh process.
 """
 
-import inspect
+import errno
 import logging
-import os
-import shutil
-import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from ssl3d import geometry, layers
 from ssl3d.core.devices import is_out_of_memory
-from ssl3d.core.errors import Damaged, Restart, WorkFailed
-from ssl3d.core.files import atomically, read_document, write_document
-from ssl3d.core.settings import digest
+from ssl3d.core.errors import Restart, WorkFailed
 from ssl3d.core.stalls import follow_restarts
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Batch
 from ssl3d.pretexts import Objective
 from ssl3d.runs import Folder
-from ssl3d.runs.environment import software
 from ssl3d.training.gradients import FastPathFailed, Gradients
 from ssl3d.training.ranks import World
+from ssl3d.training.rung_failures import RungFailures
 from ssl3d.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 TRITON, KEEPING = "triton", "keeping activations"
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
+"""Faults of the file system, which say nothing about the network."""
 
 
 class Rung(NamedTuple):
@@ -72,10 +67,13 @@ class Ladder:
         folder: Folder,
         world: World,
     ) -> None:
-        self.settings, self.folder, self.world = settings, folder, world
+        self.settings, self.world = settings, world
         self.whole_batch = objective.whole_batch
         self.rungs = rungs(settings, world.device)
-        self.memory, self.fallbacks = world.on_main(lambda: self._recall(objective, workspace))
+        self.failures = world.on_main(lambda: RungFailures.of(objective, settings, workspace, folder, world))
+        failed = world.on_main(self.failures.recall)
+        optional = [*(rung.name for rung in self.rungs[:-1]), KEEPING, *[TRITON] * (settings.triton is None)]
+        self.fallbacks = {what: failed[what] for what in optional if what in failed}
         self.rung = next((rung for rung in self.rungs if rung.name not in self.fallbacks), self.rungs[-1])
         self.triton = TRITON not in self.fallbacks and settings.triton is not False
 
@@ -87,7 +85,7 @@ class Ladder:
     def descending(self) -> Iterator[None]:
         """Wrap the training. A failure that a lower rung may mend raises `Restart`."""
         for what, reason in self.fallbacks.items() if self.world.is_main else ():
-            log.warning("Going without %s: %s To try it again, delete %s", what, reason, self.memory)
+            log.warning("Going without %s: %s To try it again, delete %s", what, reason, self.failures.folder)
         layers.recompute_activations(KEEPING in self.fallbacks)
         geometry.use_triton(self.triton)
         try:
@@ -110,11 +108,12 @@ class Ladder:
         """Put `gradients` on the chosen rung, checked against the eager step on `example`."""
         if not any(self.rung):
             return
+        is_last = self.rung == self.rungs[-1]
         try:
-            with self._crash_noted():
+            with nullcontext() if is_last else self.failures.trying(self.rung.name, self.world.rank):
                 gradients.speed_up(example, compile=self.rung.compile, graph=self.rung.graph)
         except FastPathFailed as error:
-            if self.rung == self.rungs[-1]:
+            if is_last:
                 raise WorkFailed(
                     f"{error} Without train.compile=true and train.graph=true, a slower step takes over."
                 ) from error
@@ -137,53 +136,12 @@ class Ladder:
         follow_restarts()  # If another rank failed first, this one has merely lost it.
         reason = reason or str(error)
         log.warning("Starting again without %s: %s", what, reason, exc_info=error.__cause__)
-        write_document(self.memory / f"{what}.json", {"reason": reason}, version=FORMAT)
+        self.failures.remember(what, reason, for_all=not _is_passing(error))
         raise Restart(f"{reason} The same command goes on without {what}.") from error
 
-    def _recall(self, objective: Objective, workspace: Workspace) -> tuple[Path, dict[str, str]]:
-        """Return the folder that remembers this network's failures, and those that bear on this training."""
-        memory, failures = workspace.cache / "ladder" / self._circumstances(objective), {}
-        for rung in self.rungs:
-            if (note := self._crash_note(rung)).exists() and note.read_text() != _this_process():
-                failures[rung.name] = "Its process died while trying it."
-        for path in memory.glob("*.json"):
-            with suppress(Damaged):
-                failures[path.stem] = read_document(path, version=FORMAT, remedy="")["reason"]
-        optional = (
-            [rung.name for rung in self.rungs[:-1]] + [KEEPING] + [TRITON] * (self.settings.triton is None)
-        )
-        return memory, {what: failures[what] for what in optional if what in failures}
 
-    def _circumstances(self, objective: Objective) -> str:
-        """Hash all that a failure may depend on, so that a new compiler or a mended plugin is tried anew."""
-        modules = {inspect.getmodule(type(module)) for module in objective.modules()}
-        sources = sorted(filter(None, (getattr(module, "__file__", None) for module in modules)))
-        return digest(
-            repr(objective),
-            [getattr(objective, name, None) for name in ("settings", "points")],
-            [Path(source).read_bytes().hex() for source in sources],
-            (self.settings.micro_batch, self.settings.precision, self.world.size, self.world.hardware()),
-            software(),
-            shutil.which(os.environ.get("CC", "gcc")),
-        )
-
-    @contextmanager
-    def _crash_noted(self) -> Iterator[None]:
-        """Leave a note for this run's next attempt, in case that a compiler or driver kills the process."""
-        note = self._crash_note(self.rung)
-        if self.world.is_main:
-            with atomically(note) as scratch:
-                scratch.write_text(_this_process())
-        try:
-            yield
-        finally:
-            if self.world.is_main:
-                note.unlink(missing_ok=True)
-
-    def _crash_note(self, rung: Rung) -> Path:
-        return self.folder.checkpoints / f"trying-{rung.name}"
-
-
-def _this_process() -> str:
-    """A restart keeps this name."""
-    return f"{os.getpid()}@{socket.gethostname()}"
+def _is_passing(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_own = isinstance(error, OSError) and error.errno in _PASSING
+    return is_own or _is_passing(error.__cause__ or error.__context__)

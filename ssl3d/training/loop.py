@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SLOWEST_DISK = 2e6
+"""Bytes a second. A checkpoint that is written more slowly has stalled."""
+
 
 def train(
     objective: Objective,
@@ -103,7 +106,7 @@ def _take_steps(
             stop, saving = world.highest(signals.received, world.is_main and checkpoints.is_due(step))
             if (stop or saving) and step < steps:
                 state = stepper.state()
-                heartbeat.work()
+                heartbeat.work(allowance=sum(tensor.nbytes for tensor in state.values()) / _SLOWEST_DISK)
                 logger.flush(step)
                 world.on_main(lambda: checkpoints.save(step, state))  # noqa: B023
                 if stop:

@@ -13,9 +13,9 @@ from ssl3d.data import RankSlice, Source, describe, open_source
 from ssl3d.models import ModelCard, open_model, save_model
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
-from ssl3d.training.attempt import perform
 from ssl3d.training.loop import train
 from ssl3d.training.monitor import Monitor, has_collapsed
+from ssl3d.training.performing import perform
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import CONTROL, RunSettings, resolve_run
 from ssl3d.training.twin import ensure_twin

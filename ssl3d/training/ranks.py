@@ -86,6 +86,7 @@ def join_ranks(workspace: Workspace) -> World:
     """Return this process's world. The first call connects the ranks."""
     place = Place.from_environment()
     world = World(place.rank, place.ranks, usable_device(place.local_rank))
+    heartbeat.has_gpu = world.device.type == "cuda"
     if world.size > 1 and not dist.is_initialized():
         with heartbeat.waiting():
             store = meet(place, workspace)

@@ -124,3 +124,12 @@ def test_a_triton_cache_that_another_user_owns_is_not_used(caches, monkeypatch, 
 def test_this_gpu_is_usable():
     assert torch.ones(2, device=usable_device()).sum() == 2
     assert len(visible_gpus()) == torch.cuda.device_count()
+
+
+def test_a_broken_driver_is_refused_and_a_login_node_without_one_is_not(machine, tmp_path):
+    machine()
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch; exit 18")
+    with pytest.raises(WorkFailed, match="nvidia-smi says: Driver/library version mismatch"):
+        usable_device()
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho It could not communicate with the driver; exit 9")
+    assert Path("/dev/nvidia0").exists() or usable_device().type == "cpu"

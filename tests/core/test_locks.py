@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -122,6 +123,13 @@ def test_only_a_later_attempt_of_a_job_takes_over_from_a_living_writer(
     else:
         with pytest.raises(Busy), locked(tmp_path, wait=False):
             pass
+
+
+def test_a_later_job_waits_its_turn_at_a_cache(tmp_path, holder, monkeypatch):
+    monkeypatch.setitem(heartbeat.facts, "attempt", "job/2")
+    threading.Timer(0.5, holder("job/1").communicate, ["\n"]).start()
+    with locked(tmp_path):
+        assert (tmp_path / "model" / "weights").read_text() == "theirs"
 
 
 def test_a_workspace_needs_no_flock(cli, monkeypatch):

@@ -9,8 +9,9 @@ import pytest
 
 from ssl3d.core.heartbeat import Beat
 from ssl3d.core.stalls import StallWatch, find_stall
+from ssl3d.grid.jobs.submissions import Submission
 
-BEAT = Beat(time=0, host="a", pid=1, pid_space="", limit=180)
+BEAT = Beat(time=0, host="a", pid=1, pid_space="", limit=180, ranks=2)
 PROGRAM = """
 import subprocess, sys, time
 from pathlib import Path
@@ -29,6 +30,8 @@ print(heartbeat.beat().idle)
         ("subprocess.run([sys.executable, '-c', spin])", True),
         ("for _ in range(30): time.sleep(0.1); heartbeat.step()", True),
         ("time.sleep(3)", False),
+        ("heartbeat.has_gpu = True; exec(spin)", True),
+        ("heartbeat.has_gpu = True; heartbeat._computing = 30; exec(spin)", False),
         ("heartbeat.step(); exec(spin)", False),
         ("with heartbeat.waiting(): exec(spin)", False),
     ],
@@ -50,7 +53,7 @@ def test_progress_is_a_step_or_else_any_computing(tmp_path, work, is_progress):
             {"idle": 90, "waiting": True},
             {"idle": 90, "waiting": True},
             0,
-            "rank 1 on b cannot reach each other",
+            "rank 1 on b wait for each other",
             False,
         ),
     ],
@@ -69,3 +72,15 @@ def test_ranks_that_never_start_are_a_stall(tmp_path):
         "No sign of life for 180 s from rank 0, rank 1, rank 2, rank 3 and 2 more.",
         True,
     )
+
+
+def test_a_lone_rank_waits_for_nobody():
+    assert find_stall({0: replace(BEAT, ranks=1, idle=90, waiting=True)}, {0: 0}).cause.endswith(
+        "by rank 0 on a."
+    )
+
+
+def test_stalls_that_are_hours_apart_never_add_up(tmp_path):
+    submission = Submission(tmp_path)
+    assert all(submission.note_stall(0, "Hiccup.", watched=3 * 3600) for _ in range(5))
+    assert [submission.note_stall(0, "Stuck.", watched=600) for _ in range(2)] == [True, False]

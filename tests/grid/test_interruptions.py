@@ -150,7 +150,7 @@ def test_frozen_ranks_and_a_cut_link_are_stalls_and_the_third_fails_the_job(site
     ranks = training(run)
     assert len(site.runs()[0]["stalls"]) == 1
     site.admin(f"site cut {(node := node_of(ranks[1]))}")
-    assert "cannot reach each other" in stall(ranks)
+    assert "wait for each other" in stall(ranks)
     site.admin(f"site mend {node}")
 
     ranks = training(run)
@@ -193,3 +193,25 @@ def test_a_requeued_job_takes_over_from_a_rank_on_a_lost_node(site, slow, traini
     slow.unlink()
     assert site.ssl3d(*launch, "--wait")["jobs"] == 0
     assert_whole(run)
+
+
+def test_a_rung_that_kills_one_rank_is_left_without_another_launch(site):
+    site.start()
+    site.plugin((Path(__file__).parents[1] / "training" / "faulty_gpu.py").read_text())
+    site.environment |= {"BROKEN": "crash", "BROKEN_RANK": "1"}
+    launch = site.ablation(train=LONG | {"steps": 3, "compile_from": 1}, **ENDLESS)
+    (run,) = site.ssl3d(*launch, "cluster.nodes=2", "--wait")["runs"]
+    assert run["fallbacks"] == {"compiled+graphed": "Its process died while trying it."}
+
+
+def test_a_full_disk_ends_the_job(site, slow, until):
+    site.admin(f"mount --mkdir -t tmpfs -o size=40m,uid=4321 tmpfs {site.home}/disk")
+    for node in ("n1", "n2", "n3"):  # A node sees the mounts that were there when it booted.
+        site.admin(f"site kill {node}")
+        site.admin(f"site start {node}")
+    site.environment["SSL3D_WORKSPACE"] = f"{site.home}/disk"
+    site.ssl3d(*site.ablation(train=LONG, **ENDLESS))
+    until(lambda: site.runs()[0].get("step"), pause=0.5)
+    site.admin("sh -c 'cat /dev/zero > disk/filler || true'")
+    until(lambda: not site.queue(), pause=0.5)
+    assert site.runs()[0]["state"] in ("failed", "stopped")

@@ -65,10 +65,12 @@ def test_a_failing_set_up_line_fails_the_job(site):
     site.start()
     (site.home / "lenient.sh").write_text("false\nset -eu\n")
     launch = site.ablation(**ENDLESS)
-    for line in ("no-such-module gcc", "cd /nowhere && true", "false; true", "if"):
+    for line in ("no-such-module; true", "cd /nowhere && true", "if"):
         (run,) = site.ssl3d(*launch, f"cluster.setup={line}", "--wait", status=1)["runs"]
         assert run["state"] == "failed"
         assert run["cause"].startswith("A setup line failed") and line.split()[0].strip(";") in run["cause"]
+    (run,) = site.ssl3d(*launch, "cluster.setup=sleep 600", "cluster.stall=1", "--wait", status=1)["runs"]
+    assert run["cause"].startswith("The setup lines took over 10 s")
     site.ssl3d(*launch, "cluster.setup=[. ./lenient.sh, false || true]", "--wait")
 
 
@@ -115,6 +117,8 @@ def test_the_default_asks_for_a_gpu_and_doctor_finds_that_it_does_not_work(site)
     findings = site.ssl3d("doctor", "--ablation", "scaling", status=1)
     assert "This job was given GPUs" in findings["cause"]
     assert "This job was given GPUs" in Path(findings["report"]).read_text()
+    findings = site.ssl3d("doctor", "--ablation", "scaling", "cluster.account=otherlab", status=1)
+    assert "Invalid account" in Path(findings["report"]).read_text()
 
 
 def test_doctor_uses_the_ranks_that_the_cluster_file_gives_each_encoder(site):

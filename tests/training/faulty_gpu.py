@@ -1,8 +1,9 @@
-"""A plugin that gives a CPU the rungs of a GPU, and breaks those that $BROKEN names on rank $BROKEN_RANK.
+"""A plugin that gives a CPU the rungs of a GPU, and breaks those that $BROKEN names on ranks $BROKEN_RANK.
 
 Only what needs a card is replaced: a capture that succeeds leaves the step as it is, and so does compiling.
 """
 
+import errno
 import os
 import signal
 
@@ -14,7 +15,7 @@ from ssl3d.layers import memory
 from ssl3d.training import gradients, ladder
 from ssl3d.training.engine import Engine
 
-is_victim = os.environ.get("RANK", "0") == os.environ.get("BROKEN_RANK", "0")
+is_victim = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) in os.environ.get("BROKEN_RANK", "0")
 broken = os.environ.get("BROKEN", "").split() if is_victim else []
 real_step = Engine.step
 
@@ -22,6 +23,8 @@ real_step = Engine.step
 def compile(forward, **_):
     if "compile" in broken:
         raise RuntimeError("no compiler")
+    if "disk" in broken:
+        raise OSError(errno.ESTALE, "Stale file handle")
     if "crash" in broken:
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -89,13 +89,20 @@ def test_a_broken_rung_is_left_for_the_next(broken, cli, workspace, faults, rung
     assert weights_of(workspace, *WORDS) == reached
 
 
-def test_a_grid_pays_for_a_broken_rung_once(broken, cli, tmp_path):
-    (tmp_path / "a.yaml").write_text(json.dumps(read_assignments(WORDS) | {"seed": [0, 1, 2]}))
+@pytest.mark.parametrize(
+    ("fault", "sign", "paying"),
+    [
+        ("compile", "Starting again without", [1, 0, 0]),
+        ("crash", "died while trying compiled+graphed", [1, 1, 0]),
+        ("disk", "Starting again without", [1, 1]),
+    ],
+)
+def test_a_grid_learns_from_the_failures_that_are_the_networks(broken, cli, tmp_path, fault, sign, paying):
+    (tmp_path / "a.yaml").write_text(json.dumps(read_assignments(WORDS) | {"seed": list(range(len(paying)))}))
     launch = "grid", "--ablation", tmp_path / "a.yaml", "--launcher", "local", "cluster.parallel=1"
-    runs = json.loads(broken("compile", *launch).stdout)["runs"]
-    assert [run["rung"] for run in runs] == ["graphed"] * 3
-    logs = [cli("logs", run["id"], "--lines", 1000)["logs"][0]["text"] for run in runs]
-    assert [log.count("Starting again without compiled+graphed") for log in logs] == [1, 0, 0]
+    runs = json.loads(broken(fault, *launch).stdout)["runs"]
+    assert {run["rung"] for run in runs} == {"graphed"}
+    assert [cli("logs", run["id"], "--lines", 1000)["logs"][0]["text"].count(sign) for run in runs] == paying
 
 
 def test_on_a_gpu_doctor_climbs_the_ladder_with_the_ablations_own_networks(broken, tmp_path):
@@ -111,19 +118,13 @@ def test_on_a_gpu_doctor_climbs_the_ladder_with_the_ablations_own_networks(broke
     assert "no compiler" in Path(findings["report"]).read_text()
 
 
-@pytest.mark.parametrize("victim", ["0", "1"])
-def test_all_ranks_leave_a_rung_that_fails_on_one(broken, victim):
+@pytest.mark.parametrize("victim", ["1", "0 1"])
+def test_all_ranks_leave_a_rung_that_fails_on_any(broken, victim):
     words = "pretrain", *WORDS, "train.micro_batch_size=4"
     ended = broken("compile memory", *words, launcher=TORCHRUN, BROKEN_RANK=victim)
     environment = json.loads(ended.stdout)["environment"]
     assert (environment["rung"], environment["ranks"]) == ("graphed", 2)
     assert environment["fallbacks"].keys() == {"compiled+graphed", "keeping activations"}
-
-
-def test_a_rung_that_kills_its_process_is_left_at_the_next_attempt(broken):
-    broken("crash", "pretrain", *WORDS, status=-9)
-    environment = json.loads(broken("crash", "pretrain", *WORDS).stdout)["environment"]
-    assert environment["fallbacks"] == {"compiled+graphed": "Its process died while trying it."}
 
 
 @pytest.mark.parametrize(

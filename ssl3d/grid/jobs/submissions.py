@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ssl3d.core.errors import Damaged
 from ssl3d.core.files import read_document, write_document
+from ssl3d.core.heartbeat import stall_seconds
 from ssl3d.core.workspace import Workspace
 
 FORMAT = 1
@@ -18,6 +19,8 @@ STARTS, ENDS = "== ssl3d job starts", "== ssl3d job ends"
 FAILS = "== ssl3d job fails: "
 """Starts a line of the log that gives the cause of a failure outside of any one run or evaluation."""
 MOST_STALLS = 3
+_STALLS_OF_HEALTH = 40
+"""An attempt that lasts this many times the stall limit is forgiven the stalls before it."""
 
 
 def jobs_folder(workspace: Workspace) -> Path:
@@ -109,9 +112,10 @@ class Submission:
             return (self.path / f"{index}.stalls").read_text().splitlines()
         return []
 
-    def note_stall(self, index: int, cause: str) -> bool:
-        """Record a stall, also in the job's log, and return whether the job deserves another attempt."""
-        with (self.path / f"{index}.stalls").open("a") as file:
+    def note_stall(self, index: int, cause: str, watched: float) -> bool:
+        """Record a stall after `watched` seconds, and return whether the job deserves another attempt."""
+        was_healthy = watched > _STALLS_OF_HEALTH * stall_seconds()
+        with (self.path / f"{index}.stalls").open("w" if was_healthy else "a") as file:
             print(cause, file=file)
         again = len(self.stalls(index)) < MOST_STALLS
         verdict = f"{FAILS}It stalled {MOST_STALLS} times. {cause} Launch again, or raise cluster.stall."

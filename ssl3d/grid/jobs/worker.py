@@ -38,11 +38,11 @@ def do_job(workspace: Workspace, job: Job) -> bool:
         for record in job.records:
             if signals.received:  # It came in the last step of the work before, which was worth finishing.
                 raise Stopped(signals.received)
-            succeeded &= _attempt(workspace, record)
+            succeeded &= _do(workspace, record)
     return succeeded
 
 
-def _attempt(workspace: Workspace, record: Record) -> bool:
+def _do(workspace: Workspace, record: Record) -> bool:
     from ssl3d.evaluation import evaluate
     from ssl3d.training import pretrain
 
@@ -57,15 +57,20 @@ def _attempt(workspace: Workspace, record: Record) -> bool:
         except Busy as error:
             log.info("%s Waiting for it.", error)
             _wait_for_writer(folder)
-        except (Restart, LockLost):
+        except LockLost as error:
+            if error.folder == folder.path:
+                raise
+            log.info("%s Trying again.", error)  # It was only a cache's or a dataset's lock.
+        except Restart:
             raise
         except Exception as error:
             follow_restarts()
             is_expected = isinstance(error, BadInput | WorkFailed)
             log.error("%s failed: %s", record.name, error, exc_info=not is_expected)
             # Work that was refused before it began has not recorded that.
-            with suppress(WorkFailed, OSError), folder.locked():
-                folder.record_failure(error)
+            if not folder.file("failure").exists():
+                with suppress(WorkFailed, OSError), folder.locked():
+                    folder.record_failure(error)
             return False
 
 

@@ -134,13 +134,14 @@ class Pool:
 
     def _look_after(self, worker: Worker, index: int, *, reusable: bool) -> None:
         answer = worker.answer()
-        if answer is None:
-            if not ((stall := worker.stalls.look(_PAUSE)) and stall.is_hopeless):
-                return
+        stall = worker.stalls.look(_PAUSE) if answer is None else None if answer else worker.stalls.crash()
+        if stall and stall.is_hopeless:
             worker.end()
             shutil.rmtree(worker.stalls.group, ignore_errors=True)
-            if self.submission.note_stall(index, stall.cause):
+            if self.submission.note_stall(index, stall.cause, worker.stalls.seconds):
                 self.queued.appendleft(index)
+        elif answer is None:
+            return
         elif answer == worker_module.RESTART:
             worker.end()
             self.queued.appendleft(index)

@@ -74,8 +74,11 @@ def arrays_of(workspace: Workspace, jobs: Sequence[Job], cluster: Cluster, site:
 
     @cache
     def for_generating() -> Cluster:
-        without = site.fit(cluster.replace(gpus=0, nodes=1))
-        return without if single.gpus and site.runs_without_gpu(workspace, without) else single
+        """Generating needs no GPU, so it asks for none in the others' partition, or else in any."""
+        without = single.replace(gpus=0), site.fit(cluster.replace(gpus=0, nodes=1))
+        return next(
+            (asked for asked in without if single.gpus and site.runs_without_gpu(workspace, asked)), single
+        )
 
     groups: dict[tuple[Kind, str], tuple[Cluster, list[Job]]] = {}
     for job in sorted(jobs, key=lambda job: get_args(Kind).index(job.kind)):

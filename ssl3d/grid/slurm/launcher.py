@@ -8,12 +8,12 @@ from typing import Any
 
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.locks import locked
-from ssl3d.grid.jobs.job import Job
+from ssl3d.grid.jobs.job import Job, dataset_key
 from ssl3d.grid.jobs.submissions import jobs_folder
 from ssl3d.grid.launch import Launched, Launcher
 from ssl3d.grid.plan.estimate import estimate
 from ssl3d.grid.plan.plan import Plan
-from ssl3d.grid.plan.remaining import jobs_left
+from ssl3d.grid.plan.remaining import datasets_to_generate, jobs_left
 from ssl3d.grid.slurm.arrays import Array, Site, arrays_of
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.stages import in_stages
@@ -38,6 +38,7 @@ class SlurmLauncher(Launcher):
         super().__init__(plan, cluster, rerun)
         self.has_slurm = has_slurm
         self.records = {record.id: record for run in plan.runs.values() for record in run.records}
+        self.keys = {*self.records, *map(dataset_key, datasets_to_generate(plan, self.records.values()))}
         self.handed_out: set[str] = set()
         """The work that this call has seen in the queue. If that fails or is cancelled, it stays so."""
 
@@ -49,14 +50,14 @@ class SlurmLauncher(Launcher):
         return Queue(self.workspace, ask_slurm=self.has_slurm)
 
     def forecast(self) -> dict[str, Any]:
-        taken = self._taken(useful_jobs(self.workspace, self.queue().live))
+        taken = self._taken(useful_jobs(self.workspace, self.queue().live, self.keys))
         whole = jobs_left(self.plan, taken, afresh=self.rerun)
         jobs = in_stages(self.plan, whole, taken)
         return estimate(self.plan, whole)._asdict() | {"jobs": len(jobs), "arrays": len(self._arrays(jobs))}
 
     def scripts(self) -> list[str]:
         """Return the batch scripts that `launch` would submit."""
-        jobs = self._jobs(useful_jobs(self.workspace, self.queue().live))
+        jobs = self._jobs(useful_jobs(self.workspace, self.queue().live, self.keys))
         return [array.script(self.workspace) for array in self._arrays(jobs)]
 
     def launch(self, *, wait: bool) -> Launched:
@@ -88,7 +89,7 @@ class SlurmLauncher(Launcher):
     def _submit(self, *, first: bool) -> Launched:
         check_path(self.workspace)
         with locked(jobs_folder(self.workspace)):
-            live = settled_queue(self.workspace)
+            live = settled_queue(self.workspace, self.keys)
             jobs = self._jobs(live)
             room = max(0, self.cluster.max_jobs - len(live)) if self.cluster.max_jobs else len(jobs)
             arrays = self._arrays(jobs[:room])

@@ -9,7 +9,7 @@ from pathlib import Path
 from ssl3d.core.errors import LockLost, Stopped
 from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.restarts import restartable
-from ssl3d.core.stalls import join_group, leave_group
+from ssl3d.core.stalls import join_group
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import ENDS, FAILS, Submission
@@ -54,7 +54,6 @@ def run_rank(workspace: Workspace, submission: Submission, job: Job) -> None:
                 submission.unfinished(index).touch()
             else:
                 print(f"{FAILS}Time-out before any progress. Raise `time` in the cluster file.")
-    leave_group()
     if rank == 0:
         print(ENDS)
     sys.stdout.flush()

@@ -18,6 +18,7 @@ from ssl3d.grid.jobs.submissions import FAILS, STARTS, Submission
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.watchdog import NOT_REQUEUED
 
+_STALLS_FOR_SET_UP = 10
 # BASH_SOURCE leaves what a sourced file does to that file.
 _ON_ERROR = (
     f'[ ${{#BASH_SOURCE[@]}} -gt 1 ] || {{ echo "{FAILS}A setup line failed: $BASH_COMMAND"; exit 1; }}'
@@ -74,13 +75,17 @@ def _set_up(asked: Cluster, code: Path) -> list[str]:
     )
     # Each line is evaluated as a whole, so that its status counts and its syntax cannot spoil the script.
     lines = [*asked.setup, f"ssl3d_wrapper=({asked.wrapper or ''})"]
+    seconds = _STALLS_FOR_SET_UP * asked.stall
+    hangs = f"{FAILS}The setup lines took over {seconds} s. Shorten them, or raise cluster.stall."
     return [
         f"echo {shlex.quote(STARTS)}",
         f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{asked.cpus}}}",
         shlex.join(["export", *(f"{key}={value}" for key, value in variables.items())]),
+        # The watchdog can start only after the set-up. A line on its input ends this timer.
+        f"exec 9> >(read -rt {seconds}; [ $? -le 128 ] || {{ echo {shlex.quote(hangs)}; kill $$; }})",
         f"trap {shlex.quote(_ON_ERROR)} ERR",
         *(f"eval {shlex.quote(line)}" for line in lines),
-        "trap - ERR; set +eu",
+        "trap - ERR; set +eu; echo >&9; exec 9>&-",
         f"ssl3d_code={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
         # With -P the current folder, which may be the checkout, does not come before the frozen code.
         'ssl3d_python=("${ssl3d_wrapper[@]}" env "PYTHONPATH=$ssl3d_code" '
@@ -102,9 +107,8 @@ def _supervision(submission: Submission, asked: Cluster) -> list[str]:
         '    scontrol requeue "$job" || echo "$1"',
         "}",
         "supervised() {",
-        f"    local ended={folder}/$SLURM_JOB_ID.${{SLURM_RESTART_COUNT:-0}}.exit status",
-        '    { "$@"; echo $? > "$ended"; } &',
-        f'    "${{ssl3d_python[@]}}" -m ssl3d.grid.slurm.watchdog {folder} {asked.ranks} "$ended"',
+        f'    "${{ssl3d_python[@]}}" -m ssl3d.grid.slurm.watchdog {folder} {asked.ranks} \\',
+        '        < <("$@" < /dev/null >&2; echo $?)',
         "    status=$?",
         *(
             f"    [ $status != {status} ] || requeue {shlex.quote(FAILS + cause)}"

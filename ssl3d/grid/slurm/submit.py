@@ -10,7 +10,7 @@ import re
 import shutil
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -45,17 +45,23 @@ def check_path(workspace: Workspace) -> None:
         )
 
 
-def useful_jobs(workspace: Workspace, live: Sequence[SubmittedJob]) -> list[SubmittedJob]:
-    """Return those of the `live` jobs that will do their work."""
+def useful_jobs(
+    workspace: Workspace, live: Sequence[SubmittedJob], own: Collection[str]
+) -> list[SubmittedJob]:
+    """Return the `live` jobs that will do their work. Only the launch's `own` work is found hopeless."""
 
     def will_start(job: SubmittedJob) -> bool:
         if not job.in_slurm:
             return True
         abandoned = job.in_slurm.held and not job.submission.released.exists()
-        return not (abandoned or job.in_slurm.is_hopeless or job.in_slurm.state == "COMPLETING")
+        doubtful = job.in_slurm.is_hopeless or job.in_slurm.state == "COMPLETING"
+        return not (abandoned or (doubtful and any(key in own for key in job.keys)))
+
+    def has_failed(job: SubmittedJob, key: str) -> bool:
+        return job.state == "running" and Folder(workspace.runs / key).state() == "failed"
 
     starting = [job for job in live if will_start(job)]
-    coming = {key for job in starting for key in job.keys}
+    coming = {key for job in starting for key in job.keys if not has_failed(job, key)}
 
     def will_be_there(key: str) -> bool:
         is_dataset = key.startswith(dataset_key(""))  # Any job generates what it lacks.
@@ -64,7 +70,7 @@ def useful_jobs(workspace: Workspace, live: Sequence[SubmittedJob]) -> list[Subm
     return [job for job in starting if all(map(will_be_there, job.needs))]
 
 
-def settled_queue(workspace: Workspace) -> list[SubmittedJob]:
+def settled_queue(workspace: Workspace, own: Collection[str]) -> list[SubmittedJob]:
     """Cancel the jobs that will not do their work, and return the others. The caller holds the lock."""
     live, deadline = Queue(workspace, strict=True).live, time.monotonic() + _SECONDS_TO_COMPLETE
     # Whether a completing job has ended or comes back shows only afterwards, and it may still be saving.
@@ -73,9 +79,11 @@ def settled_queue(workspace: Workspace) -> list[SubmittedJob]:
         time.sleep(1)
         live = Queue(workspace, strict=True).live
         waiting &= _completing(live)
-    useful = useful_jobs(workspace, live)
+    useful = useful_jobs(workspace, live, own)
     kept = {job.log for job in useful}
-    slurm.cancel([job.in_slurm.id for job in reversed(live) if job.in_slurm and job.log not in kept])
+    if useless := [job.in_slurm.id for job in reversed(live) if job.in_slurm and job.log not in kept]:
+        log.info("Cancelling %s that would not have done any work.", counted(len(useless), "job"))
+        slurm.cancel(useless)
     return useful
 
 

@@ -4,8 +4,9 @@ It stands outside the job's step, so it goes on when every rank is frozen. It im
 """
 
 import os
+import select
+import shutil
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,6 @@ NOT_REQUEUED = {
     STALLED: "It stalled, and the site did not requeue it. Launch again to resume.",
 }
 """For each status that asks for a requeue, the cause of the job's failure where that is refused."""
-_LOOKS_A_BEAT = 20
 
 
 def this_attempt() -> tuple[int, int]:
@@ -27,33 +27,30 @@ def this_attempt() -> tuple[int, int]:
     return int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)), int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def watch(submission: Submission, ranks: int, ended: Path) -> int:
-    """Return once the ranks stall, or the file `ended` holds srun's exit status."""
+def watch(submission: Submission, ranks: int) -> int:
+    """Return once the ranks stall, or srun's exit status arrives on standard input.
+
+    A file could not bring that status, since the ranks may have ended for lack of space.
+    """
     index, attempt = this_attempt()
     stalls = StallWatch(submission.beats(index, attempt), ranks)
-    status = None
-    while status is None:
-        status = _status_within(ended, beat_seconds())
+    status = stall = None
+    while status is None and not (stall and stall.is_hopeless):
+        if select.select([sys.stdin], [], [], beat_seconds())[0]:
+            status = int(sys.stdin.readline())
         with suppress(OSError):  # A file system that is away stalls the ranks too.
-            if status != 0 and (stall := stalls.look(beat_seconds())) and stall.is_hopeless:
-                if (submission.latest_beats(index) or stalls.group) > stalls.group:
-                    return 1  # SLURM has lost this node, and the job goes on elsewhere.
-                return STALLED if submission.note_stall(index, stall.cause) else 1
-    ended.unlink()
+            stall = None if status == 0 else (status and stalls.crash()) or stalls.look(beat_seconds())
+
+    if stall and stall.is_hopeless:
+        # Where a later attempt has begun, SLURM has lost this node.
+        is_latest = (submission.latest_beats(index) or stalls.group) <= stalls.group
+        return STALLED if is_latest and submission.note_stall(index, stall.cause, stalls.seconds) else 1
+    shutil.rmtree(stalls.group, ignore_errors=True)
     with suppress(FileNotFoundError):
         submission.unfinished(index).unlink()
         return AT_TIME_LIMIT
-    return status
-
-
-def _status_within(ended: Path, seconds: float) -> int | None:
-    for _ in range(_LOOKS_A_BEAT):
-        with suppress(OSError, ValueError):
-            return int(ended.read_text())
-        time.sleep(seconds / _LOOKS_A_BEAT)
-    return None
+    return status or 0
 
 
 if __name__ == "__main__":
-    _, folder, ranks, ended = sys.argv
-    sys.exit(watch(Submission(Path(folder)), int(ranks), Path(ended)))
+    sys.exit(watch(Submission(Path(sys.argv[1])), int(sys.argv[2])))

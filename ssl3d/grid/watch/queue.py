@@ -11,7 +11,7 @@ from typing import Literal
 
 from ssl3d.core.errors import Damaged, WorkFailed
 from ssl3d.core.files import read_document
-from ssl3d.core.heartbeat import Beat
+from ssl3d.core.heartbeat import STALL_SECONDS, Beat
 from ssl3d.core.stalls import Stall, present_stall, read_beats
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.jobs.submissions import FORMAT, Submission
@@ -47,7 +47,10 @@ class SubmittedJob:
         beats = read_beats(group) if group else {}
         # Until a requeued job's ranks have started, the latest beats are those of its last attempt.
         age = self.in_slurm.seconds if self.in_slurm else math.inf
-        return present_stall({rank: beat for rank, beat in beats.items() if beat.silence <= age})
+        beats = {rank: beat for rank, beat in beats.items() if beat.silence <= age}
+        if self.state == "running" and not beats and STALL_SECONDS < age < math.inf:
+            return Stall(f"No rank has started after {age:.0f} s. A setup line may hang.", is_hopeless=False)
+        return present_stall(beats)
 
 
 class Queue:

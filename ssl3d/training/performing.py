@@ -1,4 +1,4 @@
-"""One attempt at a run or evaluation: lock its folder, do the work, and record how it ended."""
+"""What every run and evaluation goes through: lock its folder, do the work, and record how it ended."""
 
 import shutil
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from ssl3d.core.allocator import keep_freed_memory
 from ssl3d.core.devices import is_out_of_memory, set_up_compile_caches
 from ssl3d.core.errors import Damaged, Restart, WorkFailed
 from ssl3d.core.files import fenced
+from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.stalls import follow_restarts
 from ssl3d.core.workspace import Workspace
 from ssl3d.runs import Folder, Record
@@ -30,6 +31,7 @@ def perform(
     """
     world = join_ranks(workspace)
     folder = Folder.of(workspace, record)
+    heartbeat.work()
     if world.device.type == "cuda":
         set_up_compile_caches(workspace)
     else:
