@@ -36,7 +36,8 @@ def plan_evaluation(
 def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> Record:
     """Return the record of an evaluation of any model. One that is no run here goes by its fingerprint."""
     home = Folder(model.folder.resolve().parent)
-    if home.path.parent == workspace.runs.resolve() and home.file("record").exists():
+    is_runs_own = home.model.resolve() == model.folder.resolve()  # Its twin lies beside it.
+    if is_runs_own and home.path.parent == workspace.runs.resolve() and home.file("record").exists():
         return plan_evaluation(workspace, home.record(), values)
     as_run = {"encoder": model.card.encoder.dump(), "points": model.card.points, "seed": 0}
     name, key, settings = _plan(workspace, as_run, values, describe)
