@@ -53,6 +53,13 @@ def test_a_sweep_is_also_evaluated_on_validation_shapes_and_nothing_else_is(work
     assert evaluations(widths) == {"none": validated}
 
 
+@pytest.mark.parametrize("seed", ["0", "1"])
+def test_the_default_setting_of_a_sweep_is_validated_too(workspace, seed):
+    grids = [{"seed": "0"}, {"seed": seed, "pretext.mask_ratio": "0.3"}]
+    plan = planned(workspace, pretext="mae", grids=grids, evaluate=[PROBE])
+    assert [len(run.evaluations) for run in plan.runs.values()] == [2, 2]
+
+
 def test_a_sweep_of_a_tasks_recipe_is_validated_but_its_label_fractions_are_not(workspace):
     finetune = PROBE | {"task": "finetune"}
     entries = [finetune | {"labels": ["0.1", "0.5"]}, finetune | {"train": {"lr": ["0.1", "0.2"]}}]

@@ -29,6 +29,8 @@ class Combination:
     evaluations: list[Values]
     other_axes: Values
     """What tells it from the combinations that have the same main axes."""
+    swept: tuple[str, ...] = ()
+    """The keys that vary for its encoder, pretext and dataset, even if it leaves them at their defaults."""
 
     @property
     def main_axes(self) -> tuple[str, ...]:
@@ -169,10 +171,13 @@ def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
 
 
 def _told_apart(combinations: list[Combination]) -> list[Combination]:
-    alike = defaultdict(list)
-    for combination in combinations:
-        alike[combination.main_axes].append(combination.values)
-    varying = {main_axes: varying_keys(group) for main_axes, group in alike.items()}
+    def varying_within(axes: int) -> dict[tuple[str, ...], list[str]]:
+        alike = defaultdict(list)
+        for combination in combinations:
+            alike[combination.main_axes[:axes]].append(combination.values | {"seed": None})
+        return {main_axes: varying_keys(group) for main_axes, group in alike.items()}
+
+    varying, swept = varying_within(4), varying_within(3)
     return [
         replace(
             combination,
@@ -181,6 +186,7 @@ def _told_apart(combinations: list[Combination]) -> list[Combination]:
                 for key in varying[combination.main_axes]
                 if key in combination.values
             },
+            swept=tuple(swept[combination.main_axes[:3]]),
         )
         for combination in combinations
     ]

@@ -131,7 +131,7 @@ def _with_validation(combination: Combination, run: PlannedRun) -> list[Values]:
     def task(values: Values) -> str:
         return digest({key: value for key, value in values.items() if not key.startswith("train.")})
 
-    swept = list(combination.other_axes)
+    swept = list(combination.swept)
     if run.is_control:  # It is chosen with its run, or else by the settings that an untrained encoder has.
         swept = [key for key in swept if is_control(combination) and key.startswith(("encoder.", "points"))]
     tested = [
