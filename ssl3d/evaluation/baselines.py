@@ -23,7 +23,7 @@ def score_twin(evaluation: Evaluation, run: Record) -> Result:
     workspace, world = evaluation.workspace, evaluation.world
     trained = Folder.of(workspace, run).result() or {}
     twin = ensure_twin(workspace, run, world, trained.get("environment", {}).get("ranks", 1))
-    return world.on_main(lambda: evaluation.task.run(replace(evaluation, model=twin, is_baseline=True)))
+    return evaluation.aside(lambda: evaluation.task.run(replace(evaluation, model=twin, is_baseline=True)))
 
 
 def score_surfels(evaluation: Evaluation, name: str) -> Result:

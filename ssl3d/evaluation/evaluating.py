@@ -97,13 +97,14 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
             with _noting("There is no twin, and so no gain.", notes):
                 baselines[TWIN] = score_twin(evaluation, run)
         if floor:
-            baselines[SURFELS] = world.on_main(lambda: score_surfels(evaluation, record.name))
-            result["floor_points"] = baselines[SURFELS]["points"]
+            with _noting("There is no score of surfels.", notes):
+                baselines[SURFELS] = evaluation.aside(lambda: score_surfels(evaluation, record.name))
+                result["floor_points"] = baselines[SURFELS]["points"]
 
     seen, tested = None, result.pop("tested", None)
     if run and tested:
         with _noting("Whether the run was pretrained on test shapes is not known.", notes):
-            seen = world.on_main(lambda: seen_shapes(workspace, run, evaluation.dataset, *tested))
+            seen = evaluation.aside(lambda: seen_shapes(workspace, run, evaluation.dataset, *tested))
             result["seen_shapes"] = int(seen.sum())
     by_shape = {who: scored.pop("by_shape", {}) for who, scored in {MODEL: result, **baselines}.items()}
     data = evaluation.dataset.info
@@ -119,7 +120,7 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
 
 @contextmanager
 def _noting(consequence: str, notes: list[str]) -> Iterator[None]:
-    """Keep the model's own score where its pretraining data has gone, and say what is lacking."""
+    """Keep the model's own score where a baseline or the check for leaks fails, and say what is lacking."""
     try:
         yield
     except (BadInput, WorkFailed) as error:

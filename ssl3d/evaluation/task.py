@@ -4,11 +4,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from ssl3d.core.errors import WorkFailed
 from ssl3d.core.registry import Component
 from ssl3d.core.settings import Settings
 from ssl3d.core.wording import counted
@@ -20,6 +21,7 @@ from ssl3d.runs import Folder
 from ssl3d.runs.shape_scores import ShapeScores, means
 from ssl3d.training import NotApplicable, World
 
+T = TypeVar("T")
 Describe = Callable[[Workspace, str], DatasetInfo]
 Result = dict[str, Any]
 """A task's `metrics`, and the details that a reader needs to judge them."""
@@ -136,6 +138,17 @@ class Evaluation:
     @property
     def classes(self) -> list[str]:
         return self.dataset.info.classes or ["shape"]
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """Let rank 0 do `work` that the score can do without. A file's error reaches all ranks alike."""
+
+        def attempt() -> T:
+            try:
+                return work()
+            except OSError as error:
+                raise WorkFailed(f"{error}.") from error
+
+        return self.world.on_main(attempt)
 
     def shapes(self, *splits: str) -> Shapes:
         """Return the shapes of those `splits` that the dataset has, within the limit."""

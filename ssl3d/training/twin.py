@@ -5,12 +5,13 @@ what a run would be had it learnt nothing.
 """
 
 import math
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
+from pathlib import Path
 
 import torch
 
-from ssl3d.core.errors import BadInput
+from ssl3d.core.errors import BadInput, Damaged, WorkFailed
 from ssl3d.core.settings import derive_seed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
@@ -26,12 +27,12 @@ _FORGOTTEN = 1e-6
 
 
 def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) -> Model:
-    """Return the twin of a run that trained on that many `ranks`, and make it first if it is not stored.
+    """Return the twin of a run that trained on that many `ranks`, and make it first if none is intact.
 
     Every rank calls this, since a pretext's loss may span them.
     """
     folder = Folder.of(workspace, record).twin
-    if not world.on_main(folder.exists):
+    if not world.on_main(lambda: _is_intact(folder)):
         run = RunSettings.read(record.settings)
         if describe(workspace, run.dataset).fingerprint != record.identity["data"]["fingerprint"]:
             raise BadInput(f"'{run.dataset}' no longer holds the data that the run was pretrained on.")
@@ -41,14 +42,23 @@ def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) 
                 _gather_statistics(pretext, open_source(workspace, run.dataset), run, ranks, world.device)
 
         def save() -> None:
+            if _is_intact(folder):  # Another evaluation of the run was quicker, and may be reading it.
+                return
             try:
                 save_model(folder, ModelCard(run.encoder, run.cloud_points), {"encoder": pretext.encoder})
-            except OSError:
-                if not folder.exists():  # Otherwise another evaluation of the run was quicker.
-                    raise
+            except OSError as error:
+                if not _is_intact(folder):
+                    raise WorkFailed(f"{folder} cannot be written: {error.strerror}.") from error
 
         world.on_main(save)
     return open_model(folder, workspace)
+
+
+def _is_intact(folder: Path) -> bool:
+    with suppress(BadInput, Damaged, OSError):
+        open_model(folder).verify()
+        return True
+    return False
 
 
 @torch.no_grad()

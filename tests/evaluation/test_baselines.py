@@ -100,6 +100,37 @@ def test_a_twin_outlives_its_data_and_is_never_made_from_other_data(workspace, s
     assert "twin" not in result["baselines"] and "no longer holds" in result["notes"][0]
 
 
+def test_a_twin_that_is_evaluated_does_not_pass_for_its_run(workspace, make_run, make_dataset, cli):
+    make_dataset()
+    run = make_run(BRIEF | {"dataset": "rods", "train.lr": 0.1})
+    twin, own = (
+        cli("evaluate", model, "task=probe", "dataset=rods", "--no-floor")
+        for model in (Folder.of(workspace, run).twin, run.id)
+    )
+    assert twin["id"] != own["id"] and twin["metrics"] == own["baselines"]["twin"]
+
+
+@pytest.mark.parametrize("file", ["model.json", "model.safetensors"])
+def test_a_damaged_twin_is_made_again(workspace, score, make_run, make_dataset, file):
+    make_dataset()
+    run = make_run(BRIEF | {"dataset": "rods"})
+    path = Folder.of(workspace, run).twin / file
+    intact = path.read_bytes()
+    path.write_text("{")
+    assert "twin" in score("probe", of=run, floor=False)["baselines"] and path.read_bytes() == intact
+
+
+def test_a_score_outlives_baselines_that_cannot_be_stored(workspace, score, make_run, make_dataset):
+    make_dataset()
+    run = make_run(BRIEF | {"dataset": "rods"})
+    shutil.rmtree(twin := Folder.of(workspace, run).twin)
+    workspace.cache.mkdir(exist_ok=True)
+    for folder in (twin, workspace.cache / "floors", workspace.cache / "shape-keys"):
+        folder.touch()  # Unlike a folder's mode, a file in its place stops root too.
+    result = score("probe", of=run)
+    assert result["metrics"]["svm_accuracy"] == 1 and not result["baselines"] and len(result["notes"]) == 3
+
+
 def test_all_runs_share_one_floor_at_the_protocols_points(score, make_run, make_dataset, cli):
     make_dataset()
     surfels = cli("evaluate", cli("pretrain", "encoder=surfels")["id"], "task=retrieval", "dataset=rods")
