@@ -143,9 +143,10 @@ def _seeds(contrast: Contrast) -> int:
 
 
 def _by_network(contrast: Contrast) -> list[Contrast]:
+    """Group the methods that have several seeds. One that has a single seed stands for that model."""
     groups = defaultdict(list)
     for weight, scores in contrast:
-        if scores.is_random:
+        if len(scores.values) > 1:
             groups[scores.network].append((weight, scores))
     return list(groups.values())
 
@@ -169,7 +170,7 @@ def _interaction(contrast: Contrast) -> float:
 
 def _seed_noise(contrast: Contrast) -> list[_SeedNoise]:
     noise = []
-    for terms in _by_network(contrast) if _seeds(contrast) > 1 else []:
+    for terms in _by_network(contrast):
         scale = sum(weight**2 / len(x.values) for weight, x in terms)
         variance = _variance([(weight, x.values, x.sample.mean) for weight, x in terms]) / scale
         noise.append(_SeedNoise(frozenset(x for _, x in terms), variance, scale, _seeds(terms) - 1))

@@ -83,6 +83,16 @@ def test_several_seeds_cover_the_methods_of_a_table_together(seeds, deviations):
     assert all(x.model_margin <= x.margin for x in intervals(pairs, 0.05))
 
 
+def test_a_method_with_one_seed_does_not_hide_the_seeds_noise_of_another():
+    random, held = np.random.default_rng(0), []
+    for _ in range(200):
+        difficulty = random.normal(size=SHAPES)
+        several = method(random, difficulty, 1.2, 0.4 * random.normal(size=3))
+        (lead,) = intervals([[(1, several), (-1, method(random, difficulty, 1.0, [0]))]], 0.05)
+        held.append(covers(lead, accuracy(1.2, 0.4) - accuracy(1.0)))
+    assert np.mean(held) > 0.92 and lead.seeds == 1
+
+
 @pytest.mark.parametrize("seeds", [1, 3])
 def test_effects_cover_their_truth_in_a_grid_with_holes(seeds):
     random, held, found = np.random.default_rng(0), [], []
