@@ -17,6 +17,7 @@ _SCORE_COLUMNS = (
     "gain_model_margin,twin,floor,clears_floor,validation,chosen,leader,whole_split_mean,unseen_shapes,seen_shapes"
 )
 _EFFECT_COLUMNS = "evaluation,metric,axis,level,effect,margin,seeds,within_noise"
+_ONE_SEED = "One seed ranks models, not methods."
 _TEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -69,11 +70,11 @@ def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
         line = shared | cell.sample._asdict() | {"collapsed": cell.collapsed, "leader": cell is table.leader}
         line |= {"encoder": str(arm.encoder), "pretext": str(arm.pretext), "dataset": arm.dataset}
         line |= {"variant": ", ".join(filter(None, [arm.variant, table.protocol.choices.get(arm)]))}
-        line |= {"whole_split_mean": cell.whole.mean, "seen_shapes": cell.seen}
-        line |= {
-            "twin": cell.twin and cell.twin.mean,
-            "clears_floor": cell.over_floor and cell.over_floor.is_positive,
-        }
+        line |= {"whole_split_mean": cell.whole.mean, "seen_shapes": None if cell.is_unchecked else cell.seen}
+        clears = cell.over_floor and cell.over_floor.is_positive
+        # Without surfels the true floor may be far higher.
+        line["clears_floor"] = None if clears and not table.surfels else clears
+        line["twin"] = cell.twin and cell.twin.mean
         seeds = sorted(table.protocol.scores(arm, table.metric))
         line["runs"] = " ".join(f"runs/{arm.runs[seed].folder.path.name}" for seed in seeds)
         if not arm.is_control:
@@ -109,22 +110,24 @@ def _score_table(table: Table) -> str:
 
 def _key(table: Table) -> Iterator[str]:
     baseline = "run's untrained twin" if table.protocol.example.is_frozen else "from-scratch control"
-    yield rf"Mean $\pm$ deviation over $n$ seeds, and the gain over the {baseline}."
+    yield rf"Mean $\pm$ deviation over $n$ seeds, and the gain over the {baseline} with its interval."
     yield r"$\approx$: within noise (95\%, corrected for the number of cells)."
-    if any(cell.sample and cell.sample.seeds == 1 for cell in table.scored):
-        yield "One seed ranks models, not methods."
+    if any(x and x.seeds == 1 for cell in table.scored for x in (cell.sample, cell.gain)):
+        yield _ONE_SEED
     if any(cell.collapsed for cell in table.scored):
         yield r"$\dagger$: collapsed."
     if table.floor:
         yield rf"$\downarrow$: does not clear the floor of {table.text(table.floor.sample.mean)}"
-        yield f"({_tex(table.floor.name)})."
+        yield f"({_tex(table.floor.name)}{'' if table.surfels else '; surfels has not been scored'})."
     if table.chosen or table.protocol.choices:
         yield "Settings were chosen on validation shapes."
     if table.leak and table.leak.is_avoided:
         yield f"Scores are on the {table.leak.unseen} of {table.leak.shapes} shapes that no run has seen,"
         yield "and in square brackets on all."
-    elif table.leak:
+    elif any(cell.seen for cell in table.scored):
         yield r"$\ast$: pretrained on test shapes."
+    if any(cell.is_unchecked for cell in table.scored):
+        yield "?: not checked for pretraining on test shapes."
 
 
 def _cell(table: Table, cell: Cell | None) -> str:
@@ -133,6 +136,7 @@ def _cell(table: Table, cell: Cell | None) -> str:
     mean, deviation, seeds = cell.sample
     is_avoided = table.leak and table.leak.is_avoided
     marks = r"\dagger " * bool(cell.collapsed) + r"\ast " * bool(cell.seen and not is_avoided)
+    marks += "?" * cell.is_unchecked
     marks += r"\downarrow" if cell.over_floor and not cell.over_floor.is_positive else ""
     text = rf"\mathbf{{{table.text(mean)}}}" if cell is table.leader else table.text(mean)
     text += f"^{{{marks}}}" if marks else ""
@@ -148,14 +152,15 @@ def _effect_table(table: Table) -> str:
         return ""
     lines = [_line("Axis", "Level", "Effect"), r"\midrule"]
     for axis, level, interval in table.effects:
-        margin = "" if interval.margin is None else rf" \pm {table.text(interval.margin)}"
-        lines.append(_line(axis, _tex(level), f"${_signed(table, interval)}{margin}$"))
+        lines.append(_line(axis, _tex(level), f"${_signed(table, interval)}$"))
     key = r"Each level against the mean of its axis, averaged over the other axes, with its 95\% interval."
+    key += f" {_ONE_SEED}" * any(effect.interval.seeds == 1 for effect in table.effects)
     return _float(table, " effects", key, "llr", lines)
 
 
 def _signed(table: Table, interval: Interval) -> str:
-    return r"\approx" * interval.is_noise + f"{{{table.text(interval.mean, '+')}}}"
+    margin = "" if interval.margin is None else rf" \pm {table.text(interval.margin)}"
+    return r"\approx" * interval.is_noise + f"{{{table.text(interval.mean, '+')}}}{margin}"
 
 
 def _float(table: Table, suffix: str, key: str, alignment: str, lines: list[str]) -> str:

@@ -35,6 +35,8 @@ class Cell:
     over_floor: Interval | None = None
     seen: int = 0
     """The number of test shapes that were in the arm's pretraining data."""
+    is_unchecked: bool = False
+    """Whether it may have seen more, since the check for leaks was not made for every seed."""
     collapsed: int = 0
     thesis: Published | None = None
 
@@ -190,6 +192,8 @@ def _table(scoring: Scoring, metric: str, risk: float) -> Table:
             cell.sample, cell.whole = scores[arm].sample, Sample.of([x.scores[metric] for x in outcomes])
             cell.twin = twins[arm].sample if arm in twins else None
             cell.seen = max(outcome.result.get("seen_shapes", 0) for outcome in outcomes)
+            needs_check = protocol.reads_test_shapes and not arm.is_control
+            cell.is_unchecked = needs_check and any("seen_shapes" not in x.result for x in outcomes)
             cell.collapsed = sum(bool(arm.runs[seed].result.get("collapsed")) for seed in scores[arm].values)
             cell.thesis = published(arm, outcomes[0], metric)
 

@@ -101,6 +101,7 @@ def test_effects_average_over_the_other_axes(workspace):
     assert found == pytest.approx({"pointnet": -0.1, "dgcnn": 0.1, "mae": -0.001, "byol": 0.001})
     assert [row["within_noise"] for row in rows] == ["False", "False", "True", "True"]
     assert 'class="effects"' in page
+    assert "interval. One seed ranks models" in write_report(workspace).with_name("tables.tex").read_text()
 
 
 def add_sweep(workspace, validated=True):
@@ -170,6 +171,17 @@ def test_runs_are_ranked_on_the_shapes_that_none_has_seen(workspace, unseen, lea
         assert "100 unseen shapes" in headline and "whole split 95.0" in page and "saw 900" not in page
     else:
         assert "saw 901 of these shapes" in headline and "99 of the 1,000" in page
+
+
+def test_no_file_passes_over_what_is_not_known(workspace):
+    add_hits(add_run(workspace, "byol"), right(800), twin=right(100))
+    unchecked = add_hits(add_run(workspace, dataset="shapenet55"), right(900), twin=right(100))
+    unchecked.write("result", {key: x for key, x in unchecked.result().items() if key != "seen_shapes"})
+    headline, _, rows = read(workspace)
+    assert "not checked for leaks" in headline and column(rows, "seen_shapes") == {"byol": "0", "mae": ""}
+    assert "Not known without surfels" in headline and column(rows, "clears_floor") == {"byol": "", "mae": ""}
+    tex = write_report(workspace).with_name("tables.tex").read_text()
+    assert r"\mathbf{90.0}^{?}" in tex and "surfels has not been scored" in tex and r"{+70.0} \pm 3." in tex
 
 
 def test_a_damaged_file_of_shapes_hides_no_score(workspace):

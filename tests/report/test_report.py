@@ -39,7 +39,7 @@ def test_mean_deviation_and_paired_gain(workspace, cli):
     assert [row["within_noise"] for row in rows] == ["", "False", "True", "True"]
     assert simsiam["deviation"] == ""
     assert ">+5.0<" in page and ">≈ +10.0<" in page and "One seed cannot tell" in page
-    assert r"$65.0^{\downarrow} \pm 9.8$" in path.with_name("tables.tex").read_text()
+    assert r"$65.0^{?\downarrow} \pm 9.8$" in path.with_name("tables.tex").read_text()
     assert "not complete" not in page and "mixes code" not in page
 
 
