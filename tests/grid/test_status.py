@@ -4,8 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from made_up import add_evaluation, add_run
 
 from ssl3d.grid.jobs.submissions import ENDS, STARTS, Submission
+from ssl3d.grid.watch.status import survey
+from ssl3d.grid.watch.table import status_table
 from ssl3d.runs import Folder, Record
 
 SLURM_25 = """ImportError: libcudnn.so.9: cannot open shared object file
@@ -35,6 +38,14 @@ def test_a_running_run_shows_its_pace_without_torch(folder, workspace):
         *("abc", "dgcnn/byol/d/0", "running", "100/1000", "100", "0:01:30", "(50.0%)")
     ]
     assert "torch" not in ended.stderr
+
+
+def test_the_probe_column_has_the_test_score(workspace):
+    run = add_run(workspace)
+    add_evaluation(run, 0.9, "my-validation-set/probe-limit64-validation")
+    assert "90.0%" not in status_table(survey(workspace)["runs"])
+    add_evaluation(run, 0.7, "my-validation-set/probe-limit64")
+    assert "70.0%" in status_table(survey(workspace)["runs"])
 
 
 @pytest.mark.parametrize(

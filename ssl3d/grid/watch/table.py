@@ -1,5 +1,6 @@
 """The rows of `status` as text."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -35,8 +36,8 @@ def status_table(rows: Sequence[RunStatus]) -> str:
 def _cells(row: RunStatus) -> list[str]:
     metrics, evaluations = row["metrics"], row["evaluations"]
     rate, left = metrics.get("clouds_per_second"), row.get("seconds_left")
-    # A probe evaluation's score, or else, in brackets, the periodic probe's.
-    probes = [value for key, value in metrics.items() if key.endswith("/svm_accuracy")]
+    # A probe evaluation's test score, or else, in brackets, the periodic probe's.
+    probes = [x for key, x in metrics.items() if re.search(r"/(?![^/]*-validation)[^/]*/svm_accuracy$", key)]
     periodic = metrics.get("probe/linear_accuracy")
     probe = f"{probes[0]:.1%}" if probes else "" if periodic is None else f"({periodic:.1%})"
     done = sum(part["state"] == "done" for part in evaluations)
