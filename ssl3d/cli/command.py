@@ -73,7 +73,7 @@ def command(work: Callable[..., Reply]) -> Callable[..., None]:
 
 
 def table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> Any:
-    """A table for `Reply.shown`. None is an empty cell."""
+    """Return a table for `Reply.shown`. None is an empty cell."""
     from rich import box
     from rich.table import Column, Table
 

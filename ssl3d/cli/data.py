@@ -108,7 +108,7 @@ def show(
 
 
 def stored_reply(workspace: Workspace, info: "DatasetInfo") -> Reply:
-    """The answer of a command that stored a dataset."""
+    """Return the answer of a command that stored a dataset."""
     return Reply(_document(workspace, info), [table(_HEADINGS, [_row(info)])])
 
 

@@ -120,7 +120,7 @@ def _forecast(document: dict[str, Any]) -> str:
 
 
 def _scores(rows: list[dict[str, Any]]) -> list[Any]:
-    """The headline scores of the first few evaluations. The report has them all."""
+    """Return the headline scores of the first few evaluations. The report has them all."""
     scored = [part for row in rows for part in row["evaluations"] if part["headline"]]
     columns = list(dict.fromkeys(f"{part['name']}/{part['headline']}" for part in scored))[:_MOST_COLUMNS]
     lines = [

@@ -49,7 +49,7 @@ class Stopped(BaseException):
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> BadInput:
-    """The error for a name that is not among `valid`, with the nearest one that is."""
+    """Return the error for a name that is not among `valid`, with the nearest one that is."""
     choices = sorted(valid)
     in_a_group = [choice for choice in choices if choice.endswith(f".{name}")]
     nearest = in_a_group or get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)

@@ -120,7 +120,7 @@ def _outlast(held: Path, wait: bool) -> None:
 
 
 def _is_forgotten(held: Path, beat: Beat) -> bool:
-    """Whether this very process left the lock behind, as it does when it restarts."""
+    """Tell whether this very process left the lock behind, as it does when it restarts."""
     is_own = (beat.pid, beat.pid_space) == (os.getpid(), heartbeat.beat().pid_space)
     return is_own and held.name not in _tokens
 

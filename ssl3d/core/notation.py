@@ -18,7 +18,7 @@ _NOTHING = ("", "~", "null")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML file. A repeated key is an error."""
+    """Return the mapping in a YAML file. A repeated key is an error."""
     if not path.is_file():
         raise BadInput(f"There is no file {path}.")
     document = _load_yaml(path.read_bytes(), str(path))
@@ -53,7 +53,7 @@ def _tidy(value: Any) -> Any:
 
 
 def read_assignments(words: Iterable[str]) -> dict[str, Any]:
-    """`key=value` words as a flat mapping. A value in brackets or braces is YAML."""
+    """Return `key=value` words as a flat mapping. A value in brackets or braces is YAML."""
     values = {}
     for word in words:
         key, equals, text = word.partition("=")
@@ -66,7 +66,7 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys. A group's `name` takes the group's own key."""
+    """Return nested settings under dotted keys. A group's `name` takes the group's own key."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         dotted = prefix if prefix and key == "name" else f"{prefix}.{key}".removeprefix(".")
@@ -78,7 +78,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Turn dotted keys into nested settings, which undoes `flatten`."""
     nested: dict[str, Any] = {}
     for dotted, value in sorted(flatten(values).items()):
         *parents, key = dotted.split(".")
@@ -92,12 +92,12 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings in which later layers override earlier ones, key by key."""
+    """Return nested settings in which later layers override earlier ones, key by key."""
     return nest({key: value for layer in layers for key, value in flatten(layer).items()})
 
 
 def read_weighted_sum(text: str) -> dict[str, float]:
-    """`a+b:0.5` as `{"a": 1.0, "b": 0.5}`."""
+    """Read `a+b:0.5` as `{"a": 1.0, "b": 0.5}`."""
     weights = {}
     for term in text.split("+"):
         name, colon, number = (part.strip() for part in term.partition(":"))

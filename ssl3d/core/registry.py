@@ -39,7 +39,7 @@ class Registry(Generic[C]):
         return iter(self._entries)
 
     def resolve(self, choice: str | Mapping[str, Any], prefix: str | None = None) -> C:
-        """Settings from a name, or from a mapping of `name`, `preset` and single values.
+        """Return settings from a name, or from a mapping of `name`, `preset` and single values.
 
         Single values override the preset, which overrides the variant.
         """

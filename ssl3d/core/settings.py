@@ -77,11 +77,11 @@ class Settings(BaseModel):
         return self.model_copy(update=changes)
 
     def dump(self) -> dict[str, Any]:
-        """Every value, as plain JSON data that `parse` accepts."""
+        """Return every value, as plain JSON data that `parse` accepts."""
         return self.model_dump(mode="json", serialize_as_any=True)
 
     def identity(self) -> dict[str, Any]:
-        """The values that change the result, fully resolved, so that a new default is a new identity."""
+        """Return all values that change the result, resolved, so that a new default is a new identity."""
         identity: dict[str, Any] = {"revision": self.revision}
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
@@ -97,11 +97,11 @@ def _identity_of(value: Any) -> Any:
 
 
 def digest(*values: Any) -> str:
-    """A short, stable hash of JSON data and of the identities of settings."""
+    """Return a short, stable hash of JSON data and of the identities of settings."""
     text = json.dumps(values, sort_keys=True, default=lambda settings: settings.identity())
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def derive_seed(*values: Any) -> int:
-    """A seed for the random stream that `values` name, independent of every other."""
+    """Return a seed for the random stream that `values` name, independent of every other."""
     return int(digest(*values), 16)

@@ -39,7 +39,7 @@ def _first_block(workspace: Workspace, info: DatasetInfo, split: str | None) -> 
 
 
 def _panels(info: DatasetInfo, block: Batch) -> list[list[Panel]]:
-    """Each cloud in its colours and by its parts, or by depth if it has neither."""
+    """Draw each cloud in its colours and by its parts, or by depth if it has neither."""
     panels = []
     for row, points in enumerate(block["points"].numpy()):
         title = info.classes[block["label"][row]] if "label" in block else f"{info.name} {row}"

@@ -19,7 +19,7 @@ _VALUES_PER_POINT = {"points": 3, "colors": 3, "parts": 1}
 
 
 def read_count(text: str) -> int | None:
-    """The positive number that `500`, `10k` or `1m` stands for."""
+    """Return the positive number that `500`, `10k` or `1m` stands for."""
     match = re.fullmatch(r"([1-9][0-9]{0,14})([km]?)", text.lower())
     return int(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]] if match else None
 
@@ -28,11 +28,11 @@ def read_count(text: str) -> int | None:
 class GeneratedSet:
     generator: ShapeGenerator
     count: int | None
-    """Of the train split. None is endless."""
+    """The number of training shapes, or None for an endless set."""
 
     @classmethod
     def named(cls, name: str) -> "GeneratedSet | None":
-        """The recipe behind a name like `simpleshape-10k` or `composite-endless`, if it is one."""
+        """Return the set behind a name like `simpleshape-10k` or `composite-endless`, if it is one."""
         generator, _, amount = name.rpartition("-")
         count = read_count(amount)
         if (count or amount == "endless") and generator in GENERATORS:
@@ -81,7 +81,7 @@ class GeneratedSet:
         )
 
     def block(self, split: str, first: int) -> Block:
-        """The block that starts at shape `first`.
+        """Return the block that starts at shape `first`.
 
         It is drawn whole from a seed of its own and then cut, so a small set is the start of a larger one.
         """

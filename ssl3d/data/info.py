@@ -33,11 +33,11 @@ GEOMETRY = frozenset({"points", "centre", "scale"})
 class DatasetInfo:
     name: str
     fingerprint: str
-    """Of the content if packed, and of the generator's settings and the count if generated."""
+    """A hash of the content if it is packed, and else of the generator's settings and the count."""
     points: int
     fields: frozenset[str]
     splits: dict[str, int]
-    """Empty if the dataset is endless."""
+    """The number of clouds in each split. An endless dataset has none."""
     classes: list[str]
     class_parts: list[list[int]]
     """For each class, its global part ids."""
@@ -100,5 +100,5 @@ class NotPacked(BadInput):
 
 
 def command_line(words: Iterable[str], workspace: Workspace, name: str) -> str:
-    """A command that makes the dataset `name`, ready to paste into a shell."""
+    """Return a command that makes the dataset `name`, ready to paste into a shell."""
     return shlex.join(["ssl3d", *words, "--name", name, "--workspace", str(workspace.root)])

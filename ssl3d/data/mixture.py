@@ -35,7 +35,7 @@ def describe_mixture(name: str, members: Sequence[DatasetInfo], weights: Sequenc
 
 
 def _shares(weights: Sequence[float]) -> list[Fraction]:
-    """Each member's share of what the members before it leave."""
+    """Return each member's share of what the members before it leave."""
     exact = [Fraction(str(weight)) for weight in weights]
     return [weight / sum(exact[member:]) for member, weight in enumerate(exact)]
 
@@ -65,7 +65,7 @@ class Mixture(Source):
                 yield [self._join(substream, fields) for substream in zip(*step, strict=True)]
 
     def _taken(self, member: int, pace: Pace, step: int) -> int:
-        """A member's pace. Rounding the running total carries fractions of a cloud over to later steps."""
+        """Return a member's pace. Rounding the running total carries fractions over to later steps."""
         left = pace(step)
         for share in self._shares[:member]:
             left -= int(left * share)

@@ -27,7 +27,7 @@ class Order:
         return max(8, -(-64 // self.substreams))
 
     def indices(self, substream: int, position: int) -> Iterator[int]:
-        """The endless clouds of `substream`, after its first `position`."""
+        """Yield the endless clouds of `substream`, after its first `position`."""
         for epoch in count((position * self.substreams + substream) // self.size):
             before = [self._dealt(other, epoch) for other in range(substream + 1)]
             shares = [self._dealt(other, epoch + 1) - before[other] for other in range(substream + 1)]
@@ -36,7 +36,7 @@ class Order:
                 yield from self._shuffled(epoch, stretch, skip=max(0, position - before[substream]))
 
     def _dealt(self, substream: int, epochs: int) -> int:
-        """How many clouds `substream` has read after whole epochs. Lanes take the odd ones in turn."""
+        """Count what `substream` has read after whole epochs. Substreams take the odd ones in turn."""
         return (epochs * self.size - substream + self.substreams - 1) // self.substreams
 
     def _shuffled(self, epoch: int, stretch: range, skip: int) -> Iterator[int]:

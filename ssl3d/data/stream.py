@@ -33,7 +33,7 @@ class RankSlice:
     first_step: int = 0
 
     def spans(self, pace: Pace) -> Iterator[range]:
-        """The positions in a substream that each step takes."""
+        """Yield the positions in a substream that each step takes."""
         return (range(pace(step), pace(step + 1)) for step in count(self.first_step))
 
 
@@ -46,7 +46,7 @@ class Source(ABC):
         """The clouds in an epoch. None if there is no end to them."""
 
     def batches(self, rank_slice: RankSlice, fields: Collection[str], device: Device = "cpu") -> Stream:
-        """For each step, one micro-batch for each own substream. It never ends, so close it.
+        """Yield for each step a micro-batch of each own substream. The stream never ends, so close it.
 
         What a substream holds at a step depends neither on `rank_slice.own` nor on `rank_slice.first_step`.
         """
@@ -58,7 +58,7 @@ class Source(ABC):
     def paced(
         self, rank_slice: RankSlice, pace: Pace, fields: Collection[str], device: torch.device
     ) -> Stream:
-        """`batches`, of the sizes that `pace` sets. A batch of no clouds has no keys."""
+        """Yield `batches` of the sizes that `pace` sets. A batch of no clouds has no keys."""
 
 
 class Finite(Source):

@@ -145,7 +145,7 @@ def claimed(workspace: Workspace, name: str, draft: str) -> Iterator[Path]:
 
 
 def existing_manifest(workspace: Workspace, name: str, replace: bool) -> Manifest | None:
-    """The manifest under `name`. None if the name is free, or if it is damaged and may be replaced."""
+    """Return the manifest under `name`, or None if there is none, or a damaged one may be replaced."""
     folder = workspace.datasets / name
     if not folder.exists():
         return None

@@ -84,7 +84,7 @@ class Folder:
         write_document(self.file(document), content, version=FORMAT)
 
     def read(self, document: Document) -> dict[str, Any] | None:
-        """The document, or None if it is not there."""
+        """Return the document, or None if it is not there."""
         remedy = "Repeat the command that made it: finished training is kept."
         try:
             return read_document(self.file(document), version=FORMAT, remedy=remedy)
@@ -101,7 +101,7 @@ class Folder:
             raise Damaged(f"{self.file('record')} is damaged. Repeat the command that made it.") from None
 
     def result(self) -> dict[str, Any] | None:
-        """The result, if it is there and whole."""
+        """Return the result, if it is there and whole."""
         with suppress(Damaged):
             result = self.read("result")
             if result and "metrics" in result:
@@ -162,7 +162,7 @@ def all_runs(workspace: Workspace) -> list[Folder]:
 
 
 def find_folder(workspace: Workspace, text: str) -> Folder:
-    """The run, or else the evaluation, whose id starts with `text`."""
+    """Return the run, or else the evaluation, whose id starts with `text`."""
     ids: list[str] = []
     for pattern in ("runs/*/", "runs/*/evaluations/*/", "evaluations/*/"):
         paths = list(workspace.root.glob(pattern))

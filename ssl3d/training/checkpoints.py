@@ -41,7 +41,7 @@ class Checkpoints:
         self.next_time = time.monotonic() + max(120, 200 * (time.monotonic() - began))
 
     def newest_whole(self) -> int:
-        """The step to resume from. Damaged checkpoints are set aside on the way."""
+        """Return the step to resume from. Damaged checkpoints are set aside on the way."""
         for step in self._steps():
             try:
                 self.load(step)
@@ -69,7 +69,7 @@ class Checkpoints:
         return self.folder / f"{step:09}.safetensors"
 
     def _steps(self) -> list[int]:
-        """Newest first."""
+        """Return the steps that have a checkpoint, newest first."""
         return sorted(
             (int(path.stem) for path in self.folder.glob("[0-9]" * 9 + ".safetensors")), reverse=True
         )

@@ -50,7 +50,7 @@ class TrainSettings(Settings):
 
     @classmethod
     def from_recipe(cls, recipe: Mapping[str, Any], values: Any) -> Self:
-        """The user's `train.*` values over a recipe. The user's budget replaces the recipe's."""
+        """Return the user's `train.*` values over a recipe. The user's budget replaces the recipe's."""
         if not isinstance(values, Mapping):
             return cls.parse(values, "train")
         if values.get("steps") is not None or values.get("epochs") is not None:
@@ -74,7 +74,7 @@ class TrainSettings(Settings):
         return self
 
     def resolved(self, shapes: int | None) -> Self:
-        """With the budget in steps, for a dataset of that many `shapes`, and the micro-batch spelt out."""
+        """Return these settings with the micro-batch spelt out, and epochs of `shapes` turned into steps."""
         steps = self.steps
         if self.epochs is not None:
             if shapes is None:
@@ -122,7 +122,7 @@ class TrainSettings(Settings):
         return self.precision == "bf16" or (self.precision == "mixed" and has_bf16)
 
     def learning_rate(self, step: int) -> float:
-        """The rate of `step`, counted from 0."""
+        """Return the rate of `step`, counted from 0."""
         warm = self.warmup * self.budget
         floor = min(self.final_lr, self.lr)
         if step + 1 < warm:
@@ -162,7 +162,7 @@ class EngineSettings(Settings):
         return self
 
     def zero_stage(self, *, gpu: bool, ranks: int) -> int | None:
-        """None stands for plain Accelerate."""
+        """Return the ZeRO stage, or None for plain Accelerate."""
         if self.zero is None and (self.name == "deepspeed" or (self.name == "auto" and gpu)):
             return int(ranks > 1)
         return self.zero

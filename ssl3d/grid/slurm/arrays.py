@@ -55,7 +55,7 @@ class Site:
         return cluster.fitted(self.partitions, self.default_account)
 
     def runs_without_gpu(self, workspace: Workspace, asked: Cluster) -> bool:
-        """Whether such a job would start. Some sites refuse it, and a QOS can keep it waiting for ever."""
+        """Tell whether such a job would start. Some sites refuse it, and a QOS can hold it for ever."""
         if not self.partitions:
             return True
         of_partitions = {partition.name: partition.rules.get("QoS") for partition in self.partitions}

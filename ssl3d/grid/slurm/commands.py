@@ -55,7 +55,7 @@ def _rows(*words: str, columns: int) -> list[list[str]]:
 
 
 def answers() -> bool:
-    """Whether there is a cluster. Its commands alone prove nothing."""
+    """Tell whether there is a cluster. Its commands alone prove nothing."""
     try:
         return "UP" in call("scontrol", "ping", patience=20)
     except WorkFailed:
@@ -141,7 +141,7 @@ class Partition(NamedTuple):
     """Its settings as `scontrol` shows them, such as AllowAccounts."""
 
     def admits(self, account: str | None, qos: str | None) -> bool | None:
-        """Whether it takes such jobs. None means that this depends on an account or QOS that is not known."""
+        """Tell whether it takes such jobs, or None where that depends on an unknown account or QOS."""
         if "YES" in (self.rules.get("RootOnly"), self.rules.get("ReqResv")):
             return False
         verdicts: list[bool | None] = []

@@ -78,7 +78,7 @@ class Queue:
         return {key: job for job in [*self.jobs, *self.live] for key in job.keys}
 
     def has_dropped(self, writer: Beat) -> bool:
-        """Whether a process belongs to a job that SLURM has ended, as on a node that it has lost."""
+        """Tell whether a process belongs to a job that SLURM has ended, as on a node that it has lost."""
         if not (writer.slurm_job and self.ask_slurm):
             return False
         return self._running is not None and writer.slurm_job not in self._running
