@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from ssl3d.core.errors import BadInput, WorkFailed
-from ssl3d.core.files import PARTIAL, atomically, read_document, write_document
+from ssl3d.core.files import atomically, read_document, write_document
 from ssl3d.core.locks import locked
 from ssl3d.core.workspace import Workspace
 
@@ -97,7 +97,7 @@ class OwnStore(Store):
     def _connect(self) -> MlflowClient:
         if not self.database.exists():
             log.info("Creating MLflow's database")
-            for leftover in [*self.folder.glob(f".*{PARTIAL}*"), *self.folder.glob("mlflow.db-*")]:
+            for leftover in list(self.folder.glob("mlflow.db-*")):
                 leftover.unlink()
             with atomically(self.database) as scratch:  # a migration that is cut off cannot be resumed
                 MlflowClient(_sqlite_uri(scratch)).search_experiments()

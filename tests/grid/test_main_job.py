@@ -25,7 +25,7 @@ COMPILED = "--only", "encoder=transformer", "--only", "pretext=mae", "train.comp
 def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(site, slow, real_data, until):
     def launch(*words):
         out, err = (process := site.spawn("python", LAUNCHER, *words, "--json")).communicate()
-        assert process.returncode == 0, err
+        assert process.returncode == 0, err + "".join(site.log(run) for run in site.runs() if run["cause"])
         return json.loads(out)
 
     def narrowed(*words):

@@ -227,7 +227,7 @@ def test_killed_and_simultaneous_syncs_end_in_one_whole_copy(workspace, spawn):
     for seed in range(12):
         add_evaluation(add_run(workspace, seed=seed), 0.9, picture=True)
     store = workspace.root / "mlflow"
-    for sign in (".*.partial", "artifacts/*"):  # while it creates the tables, and among the runs
+    for sign in (".writer/*/.*.partial", "artifacts/*"):  # while it creates the tables, and among the runs
         process = spawn("sync")
         while not any(path.stat().st_size for path in store.glob(sign)):
             assert process.poll() is None, process.stderr.read()
@@ -239,7 +239,7 @@ def test_killed_and_simultaneous_syncs_end_in_one_whole_copy(workspace, spawn):
     assert rows(workspace, "SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 12)]
     assert rows(workspace, "SELECT count(*) FROM metrics") == [(12 * (3 * 3 + 2),)]
     assert len(list(store.rglob("*.png"))) == 12
-    assert not list(store.glob(".*.partial*"))
+    assert not list(store.glob(".*"))
 
 
 def test_neither_torch_nor_telemetry_is_loaded():

@@ -32,7 +32,10 @@ def test_a_rank_whose_peer_never_comes_says_for_whom_it_waited(spawn):
     ],
 )
 def test_an_error_of_nccl_gets_its_likely_cause(monkeypatch, others_gpu, visible, error, message):
-    """Without a card NCCL really fails, and only the cards' names are made up."""
+    def connect(*_):
+        raise dist.DistBackendError("NCCL error: unhandled cuda error")
+
+    monkeypatch.setattr(ranks, "connect", connect)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="A"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     store = dist.HashStore()
