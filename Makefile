@@ -29,6 +29,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing ssl3d and its libraries into .venv, which takes a few minutes the first time."
 	$(INSTALL) .
 	touch $@
 

@@ -47,7 +47,7 @@ open_paths() {
 replace() { cat > "$D/etc/$1" && mount --bind "$D/etc/$1" "/etc/$1"; }
 
 chmod 755 "$D"
-mkdir -p "$D"/{bin,etc,home,opened,database}
+mkdir -p "$D"/{bin,etc,home,tmp,opened,database}
 mount -t tmpfs tmpfs "$D/opened"
 mount -t tmpfs tmpfs "$D/database"
 python=$(realpath "$(PATH=$tools/../.venv/bin:$PATH command -v python3)")
@@ -59,7 +59,7 @@ ln -s "$tools/site.sh" "$D/bin/site"
 { cat /etc/group; echo researcher:x:4321:; } | replace group
 printf '%s: files\n' passwd group hosts | replace nsswitch.conf
 printf '%s\n' "127.0.0.1 localhost" "192.0.2.100 login" 192.0.2.{"1 host1","2 host2","3 host3"} | replace hosts
-chown researcher: "$D/home"
+chown researcher: "$D"/{home,tmp}
 
 hostname login
 ip link set lo up

@@ -12,7 +12,7 @@ D=${CLUSTER_DIR:?This command works only inside tools/cluster.sh.}
 action=$1
 shift
 if [ "$action" = user ]; then
-    HOME=$D/home USER=researcher LOGNAME=researcher \
+    HOME=$D/home TMPDIR=$D/tmp USER=researcher LOGNAME=researcher \
         exec setpriv --reuid=researcher --regid=researcher --clear-groups "$@"
 fi
 

@@ -23,8 +23,11 @@ def environment_of(run):
     return Folder(Path(run["path"])).result()["environment"]
 
 
-def test_two_hosts_meet_although_the_shell_exports_nothing(site):
+def test_two_hosts_meet_on_a_slow_link_although_the_shell_exports_nothing(site):
     site.start()
+    for node in ("n1", "n2", "n3"):
+        site.admin(f"site slow {node} 10mbit")
+    assert site.admin("tc qdisc show").count("rate 10Mbit") == 3
     site.environment = {"SBATCH_EXPORT": "NONE", "SLURM_EXPORT_ENV": "NONE", "SRUN_EXPORT_ENV": "NONE"}
     launch = *site.ablation(train=TWO_RANKS, **ENDLESS), "cluster.nodes=2"
     (run,) = site.ssl3d(*launch, "cluster.setup=export SLURM_EXPORT_ENV=NONE", "--wait")["runs"]
