@@ -74,7 +74,8 @@ def test_a_failing_set_up_line_fails_the_job(site):
         assert run["cause"].startswith("A setup line failed") and line.split()[0].strip(";") in run["cause"]
     (run,) = site.ssl3d(*launch, "cluster.setup=sleep 600", "cluster.stall=1", "--wait", status=1)["runs"]
     assert run["cause"].startswith("The setup lines took over 10 s")
-    site.ssl3d(*launch, "cluster.setup=[. ./lenient.sh, false || true]", "--wait")
+    detached = """cluster.wrapper=sh -c '"$@" < /dev/null; exit' -"""
+    site.ssl3d(*launch, "cluster.setup=[. ./lenient.sh, false || true]", detached, "--wait")
 
 
 def test_a_job_in_a_container_reads_shared_data_from_scratch_and_is_requeued(site, until):

@@ -107,9 +107,12 @@ def _supervision(submission: Submission, asked: Cluster) -> list[str]:
         '    scontrol requeue "$job" || echo "$1"',
         "}",
         "supervised() {",
-        f'    "${{ssl3d_python[@]}}" -m ssl3d.grid.slurm.watchdog {folder} {asked.ranks} \\',
-        '        < <("$@" < /dev/null >&2; echo $?)',
+        f"    local running={folder}/$SLURM_JOB_ID.${{SLURM_RESTART_COUNT:-0}}.running status",
+        '    touch "$running" || exit',
+        '    { "$@"; status=$?; rm -f "$running"; exit $status; } &',
+        f'    "${{ssl3d_python[@]}}" -m ssl3d.grid.slurm.watchdog {folder} {asked.ranks} "$running"',
         "    status=$?",
+        "    [ $status != 0 ] || { wait $!; exit; }",
         *(
             f"    [ $status != {status} ] || requeue {shlex.quote(FAILS + cause)}"
             for status, cause in NOT_REQUEUED.items()

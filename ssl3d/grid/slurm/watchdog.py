@@ -4,9 +4,9 @@ It stands outside the job's step, so it goes on when every rank is frozen. It im
 """
 
 import os
-import select
 import shutil
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,7 @@ NOT_REQUEUED = {
     STALLED: "It stalled, and the site did not requeue it. Launch again to resume.",
 }
 """For each status that asks for a requeue, the cause of the job's failure where that is refused."""
+_LOOKS_A_BEAT = 20
 
 
 def this_attempt() -> tuple[int, int]:
@@ -27,19 +28,18 @@ def this_attempt() -> tuple[int, int]:
     return int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)), int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def watch(submission: Submission, ranks: int) -> int:
-    """Return once the ranks stall, or srun's exit status arrives on standard input.
+def watch(submission: Submission, ranks: int, running: Path) -> int:
+    """Return once the ranks stall, or the script has deleted the file `running` because srun has ended.
 
-    A file could not bring that status, since the ranks may have ended for lack of space.
+    Deleting needs neither space, whose lack may have ended the ranks, nor a way through a container.
     """
     index, attempt = this_attempt()
     stalls = StallWatch(submission.beats(index, attempt), ranks)
-    status = stall = None
-    while status is None and not (stall and stall.is_hopeless):
-        if select.select([sys.stdin], [], [], beat_seconds())[0]:
-            status = int(sys.stdin.readline())
+    ended, stall = False, None
+    while not (ended or (stall and stall.is_hopeless)):
         with suppress(OSError):  # A file system that is away stalls the ranks too.
-            stall = None if status == 0 else (status and stalls.crash()) or stalls.look(beat_seconds())
+            ended = _is_gone_within(running, beat_seconds())
+            stall = (stalls.crash() if ended else None) or stalls.look(beat_seconds())
 
     if stall and stall.is_hopeless:
         # Where a later attempt has begun, SLURM has lost this node.
@@ -49,8 +49,16 @@ def watch(submission: Submission, ranks: int) -> int:
     with suppress(FileNotFoundError):
         submission.unfinished(index).unlink()
         return AT_TIME_LIMIT
-    return status or 0
+    return 0
+
+
+def _is_gone_within(file: Path, seconds: float) -> bool:
+    for _ in range(_LOOKS_A_BEAT):
+        time.sleep(seconds / _LOOKS_A_BEAT)
+        if not file.exists():
+            return True
+    return False
 
 
 if __name__ == "__main__":
-    sys.exit(watch(Submission(Path(sys.argv[1])), int(sys.argv[2])))
+    sys.exit(watch(Submission(Path(sys.argv[1])), int(sys.argv[2]), Path(sys.argv[3])))
