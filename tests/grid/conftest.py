@@ -16,6 +16,7 @@ from ssl3d.core.workspace import Workspace
 
 ROOT = Path(__file__).parents[2]
 SSL3D = sys.executable, "-m", "ssl3d"
+_INHERITED = "PATH", "LANG", "LC_", "LD_", "OMP_", "OPENBLAS_"
 TINY = {
     "encoder": {"name": "pointnet-plain", "preset": "tiny"},
     "pretext": {"name": "simsiam", "preset": "tiny"},
@@ -71,7 +72,9 @@ class Site:
             (state / "gres.conf").write_text("Name=gpu File=/dev/null\n")
         paths = [sys.base_prefix, sys.prefix, *filter(None, [os.environ.get("SSL3D_TEST_DATA")])]
         settings = {"DIR": state, "CONF": conf, "MAX_JOBS": max_jobs, "PATHS": ":".join(paths)}
-        environment = os.environ | {f"CLUSTER_{key}": str(value) for key, value in settings.items()}
+        # Earlier tests leave variables behind, such as the compiler's cache, which is the administrator's.
+        inherited = {key: x for key, x in os.environ.items() if key.startswith(_INHERITED)}
+        environment = inherited | {f"CLUSTER_{key}": str(value) for key, value in settings.items()}
         # The site lasts until its input closes, so it cannot outlive the tests.
         line = [ROOT / "tools" / "cluster.sh", "--root", "sh", "-c", "echo ready; cat"]
         self.process = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
@@ -84,7 +87,6 @@ class Site:
             "PYTHONPATH": str(ROOT),
         }
         self.inside["SSL3D_WORKSPACE"] = str(self.workspace.root)
-        del self.inside["CUDA_VISIBLE_DEVICES"]
 
     def stop(self):
         if self.process:
