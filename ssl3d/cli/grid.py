@@ -236,7 +236,9 @@ def doctor(
 
 
 def _trial_cells(run: dict[str, Any]) -> list[Any]:
+    from ssl3d.grid.watch.table import fallback_notes
+
     rate, memory = run["clouds_per_second"], run["memory_gib"]
-    note = run["cause"] or "; ".join(f"without {what}: {why}" for what, why in run["fallbacks"].items())
+    note = run["cause"] or "; ".join(fallback_notes(run["fallbacks"]))
     named = (run[key] for key in ("encoder", "pretext", "ranks", "rung"))
     return [*named, rate and f"{rate:,.0f}", memory and f"{memory:.1f}", note]

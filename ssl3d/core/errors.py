@@ -48,6 +48,14 @@ class Stopped(BaseException):
         return f"Stopped by {self.signal.name}. The same command resumes the work."
 
 
+def chain_of(error: BaseException) -> list[BaseException]:
+    """Return `error` and the errors that led to it, the latest first."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    return chain
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> BadInput:
     """Return the error for a name that is not among `valid`, with the nearest one that is."""
     choices = sorted(valid)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ssl3d.core.devices import is_out_of_memory
-from ssl3d.core.errors import WorkFailed
+from ssl3d.core.errors import WorkFailed, chain_of
 from ssl3d.data import Batch
 from ssl3d.geometry import KernelFailed
 from ssl3d.pretexts import Objective, Scalars
@@ -129,10 +129,7 @@ def _failing_as(action: str) -> Iterator[None]:
         yield
     except Exception as error:
         # The compiler wraps errors, and a capture that an error interrupts ends with another one.
-        chain: list[BaseException] = [error]
-        while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
-            chain.append(earlier)
-        for cause in chain:
+        for cause in chain_of(error):
             if is_out_of_memory(cause) or isinstance(cause, KernelFailed):
                 raise cause from None
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -15,7 +15,7 @@ import torch
 
 from ssl3d import geometry, layers
 from ssl3d.core.devices import is_out_of_memory
-from ssl3d.core.errors import Restart, WorkFailed
+from ssl3d.core.errors import Restart, WorkFailed, chain_of
 from ssl3d.core.stalls import follow_restarts
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Batch
@@ -136,12 +136,6 @@ class Ladder:
         follow_restarts()  # If another rank failed first, this one has merely lost it.
         reason = reason or str(error)
         log.warning("Starting again without %s: %s", what, reason, exc_info=error.__cause__)
-        self.failures.remember(what, reason, for_all=not _is_passing(error))
+        is_passing = any(isinstance(cause, OSError) and cause.errno in _PASSING for cause in chain_of(error))
+        self.failures.remember(what, reason, for_all=not is_passing)
         raise Restart(f"{reason} The same command goes on without {what}.") from error
-
-
-def _is_passing(error: BaseException | None) -> bool:
-    if error is None:
-        return False
-    is_own = isinstance(error, OSError) and error.errno in _PASSING
-    return is_own or _is_passing(error.__cause__ or error.__context__)

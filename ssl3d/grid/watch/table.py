@@ -63,7 +63,11 @@ def _note(row: RunStatus) -> str:
     left = {
         what: why for part in [row, *row["evaluations"]] for what, why in part.get("fallbacks", {}).items()
     }
-    return "; ".join([*notes, *(f"without {what}: {why}" for what, why in left.items())])
+    return "; ".join([*notes, *fallback_notes(left)])
+
+
+def fallback_notes(fallbacks: Mapping[str, str]) -> list[str]:
+    return [f"without {what}: {why}" for what, why in fallbacks.items()]
 
 
 def left_out_lines(document: Mapping[str, Any]) -> list[str]:
