@@ -12,34 +12,44 @@ from ssl3d.core.stalls import StallWatch, find_stall
 from ssl3d.grid.jobs.submissions import Submission
 
 BEAT = Beat(time=0, host="a", pid=1, pid_space="", limit=180, ranks=2)
+# The work lasts for a number of beats, not of seconds, so a busy machine changes nothing.
 PROGRAM = """
-import subprocess, sys, time
+import hashlib, subprocess, sys, time
 from pathlib import Path
 from ssl3d.core.heartbeat import heartbeat
-spin = "import time\\nend = time.time() + 3\\nwhile time.time() < end: pass"
-heartbeat.publish(Path(sys.argv[1]))
+idles = []
+heartbeat.on_beat = lambda: idles.append(heartbeat.beat().idle)
+def repeat(work):
+    heartbeat.publish(Path(sys.argv[1]))
+    while len(idles) < 5:
+        work()
+def spin():
+    hashlib.sha256(bytes(10**6))
+def sleep():
+    time.sleep(0.2)
 {}
-print(heartbeat.beat().idle)
+print(min(idles[2:]))
 """
+CHILD = "child = subprocess.Popen([sys.executable, '-c', 'while True: pass']); repeat(sleep); child.kill()"
 
 
 @pytest.mark.parametrize(
     ("work", "is_progress"),
     [
-        ("exec(spin)", True),
-        ("subprocess.run([sys.executable, '-c', spin])", True),
-        ("for _ in range(30): time.sleep(0.1); heartbeat.step()", True),
-        ("time.sleep(3)", False),
-        ("heartbeat.has_gpu = True; exec(spin)", True),
-        ("heartbeat.has_gpu = True; heartbeat._computing = 30; exec(spin)", False),
-        ("heartbeat.step(); exec(spin)", False),
-        ("with heartbeat.waiting(): exec(spin)", False),
+        ("repeat(spin)", True),
+        (CHILD, True),
+        ("repeat(lambda: (time.sleep(0.05), heartbeat.step()))", True),
+        ("repeat(sleep)", False),
+        ("heartbeat.has_gpu = True; repeat(spin)", True),
+        ("heartbeat.has_gpu = True; heartbeat._computing = 30; repeat(spin)", False),
+        ("heartbeat.step(); repeat(spin)", False),
+        ("with heartbeat.waiting(): repeat(spin)", False),
     ],
 )
 def test_progress_is_a_step_or_else_any_computing(tmp_path, work, is_progress):
     line = [sys.executable, "-c", PROGRAM.format(work), tmp_path / "beat"]
-    idle = float(subprocess.check_output(line, env=os.environ | {"SSL3D_STALL_SECONDS": "3"}))
-    assert (idle < 1) == is_progress
+    least_idle = float(subprocess.check_output(line, env=os.environ | {"SSL3D_STALL_SECONDS": "3"}))
+    assert (least_idle == 0) == is_progress
 
 
 @pytest.mark.parametrize(
