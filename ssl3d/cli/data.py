@@ -8,6 +8,7 @@ import typer
 
 from ssl3d.cli.command import Assignments, Reply, command, table
 from ssl3d.core.errors import BadInput, Damaged
+from ssl3d.core.fields import OPTIONAL_PER_POINT
 from ssl3d.core.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -122,5 +123,5 @@ def _row(info: "DatasetInfo") -> list[object]:
     clouds = ", ".join(f"{split} {count:,}" for split, count in info.splits.items()) or "endless"
     if len(info.splits) > _MOST_SPLITS_SHOWN:
         clouds = f"{sum(info.splits.values()):,} in {len(info.splits)} splits"
-    extras = ", ".join(sorted(info.fields & {"colors", "parts"}))
+    extras = ", ".join(sorted(info.fields.intersection(OPTIONAL_PER_POINT)))
     return [info.name, clouds, info.points, len(info.classes) or None, extras, decimal(info.size)]

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ssl3d.core.errors import Damaged
+from ssl3d.core.fields import FIELDS
 from ssl3d.core.workspace import Workspace
-from ssl3d.data.info import FIELD_TYPES, Batch
+from ssl3d.data.info import Batch
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.order import Order
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block, Shard
@@ -64,7 +65,7 @@ class Dataset(Finite):
         if not ((wanted >= 0) & (wanted < count)).all():
             raise IndexError(f"The {split} split of '{self.info.name}' has {count} clouds.")
         first = self._block(split, fields, 0)
-        batch = {key: np.empty((len(wanted), *first[key].shape[1:]), FIELD_TYPES[key]) for key in fields}
+        batch = {key: np.empty((len(wanted), *first[key].shape[1:]), FIELDS[key].dtype) for key in fields}
         ascending = wanted.argsort()
         numbers, starts = np.unique(wanted[ascending] // BLOCK_CLOUDS, return_index=True)
         for number, places in zip(numbers.tolist(), np.split(ascending, starts)[1:], strict=True):

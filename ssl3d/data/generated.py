@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ssl3d.core.fields import FIELDS
 from ssl3d.core.settings import derive_seed, digest
 from ssl3d.data.generators import GENERATORS, ShapeGenerator
-from ssl3d.data.info import FIELD_TYPES, DatasetInfo
+from ssl3d.data.info import DatasetInfo
 from ssl3d.data.shards import BLOCK_CLOUDS, Block
 
 _MOST_TEST_SHAPES = 2000
 _BYTES_BESIDE_POINTS = 400
 """For each shape: its name, label, centre and scale, and its share of the tar headers."""
-_VALUES_PER_POINT = {"points": 3, "colors": 3, "parts": 1}
 
 
 def read_count(text: str) -> int | None:
@@ -62,10 +62,8 @@ class GeneratedSet:
 
     def info(self, name: str) -> DatasetInfo:
         generator = self.generator
-        point_bytes = sum(
-            _VALUES_PER_POINT.get(field, 0) * np.dtype(FIELD_TYPES[field]).itemsize
-            for field in generator.fields
-        )
+        fields = [FIELDS[name] for name in generator.fields]
+        point_bytes = sum(field.width * np.dtype(field.dtype).itemsize for field in fields if field.per_point)
         return DatasetInfo(
             name=name,
             fingerprint=self.fingerprint,

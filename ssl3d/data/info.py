@@ -8,25 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from ssl3d.core.errors import BadInput, unknown
+from ssl3d.core.fields import GEOMETRY
 from ssl3d.core.workspace import Workspace
 
 Batch = dict[str, Tensor]
-"""Clouds under the keys of `FIELD_TYPES`.
+"""Clouds under the keys of `FIELDS`, with one row for each: `points` is (B, N, 3), and `scale` (B,)."""
 
-`points` (B, N, 3) lie in the unit sphere with Y up, and any prefix of them is a fair sample. The
-original is `points * scale + centre`, with `centre` (B, 3) and `scale` (B,). Some datasets also have
-`colors` (B, N, 3), `parts` (B, N) and `label` (B,).
-"""
-
-FIELD_TYPES = {
-    "points": "float16",
-    "centre": "float64",
-    "scale": "float64",
-    "label": "int64",
-    "parts": "int16",
-    "colors": "uint8",
-}
-GEOMETRY = frozenset({"points", "centre", "scale"})
+_PROTOCOLS = {"ScanObjectNN": "scanobjectnn", "DensePoint": "densepoint"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +46,11 @@ class DatasetInfo:
     def up(self) -> str:
         """The up axis of the files that it was packed from, which further files probably share."""
         return self.origin.get("up", "y")
+
+    @property
+    def protocol(self) -> str:
+        """The protocol of the published dataset that packing recognised, or `standard`."""
+        return next((name for title, name in _PROTOCOLS.items() if self.comes_from(title)), "standard")
 
     def comes_from(self, *distributions: str) -> bool:
         """Tell whether it was packed from a published dataset whose title starts with one of these."""

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from ssl3d.core.fields import PER_POINT
 from ssl3d.core.settings import derive_seed, digest
 from ssl3d.data.info import Batch, DatasetInfo
 from ssl3d.data.stream import Pace, RankSlice, Source, Stream
@@ -73,7 +74,7 @@ class Mixture(Source):
 
     def _join(self, batches: Sequence[Batch], fields: Collection[str]) -> Batch:
         def cut(field: str, rows: torch.Tensor) -> torch.Tensor:
-            return rows[:, : self.info.points] if field in ("points", "colors") else rows
+            return rows[:, : self.info.points] if field in PER_POINT else rows
 
         return {
             field: torch.cat([cut(field, batch[field]) for batch in batches if batch]) for field in fields

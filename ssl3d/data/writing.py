@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from ssl3d.core.errors import BadInput, Damaged
+from ssl3d.core.fields import FIELDS, GEOMETRY
 from ssl3d.core.locks import locked
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace, checked_name
 from ssl3d.data.generated import GeneratedSet
-from ssl3d.data.info import FIELD_TYPES, GEOMETRY, DatasetInfo
+from ssl3d.data.info import DatasetInfo
 from ssl3d.data.manifest import MANIFEST, Manifest
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_BLOCKS, Block, Shard, shard_file, write_shard
 
@@ -100,16 +101,17 @@ class _Layout:
 
     def _checked(self, cloud: Cloud) -> dict[str, np.ndarray]:
         name = str(cloud["name"])
-        row = {field: np.array(cloud[field], kind) for field, kind in FIELD_TYPES.items() if field in cloud}
+        row = {key: np.array(cloud[key], field.dtype) for key, field in FIELDS.items() if key in cloud}
         shapes = {field: values.shape for field, values in row.items()}
         if not self.shapes:
             points = len(row["points"])
-            per_point = {"points": (points, 3), "colors": (points, 3), "parts": (points,), "centre": (3,)}
-            self.shapes = {field: per_point.get(field, ()) for field in sorted(GEOMETRY | set(row))}
+            self.shapes = {field: FIELDS[field].shape(points) for field in sorted(GEOMETRY | set(row))}
         if shapes != self.shapes:
             raise BadInput(f"The cloud '{name}' has the fields {shapes}, but all must have {self.shapes}.")
-        if not all(np.isfinite(row[field]).all() for field in GEOMETRY):
-            raise BadInput(f"The cloud '{name}' has NaN or infinite coordinates. Repair or remove it.")
+        for field, values in row.items():
+            if not np.isfinite(values).all():
+                what = "coordinates" if field in GEOMETRY else field
+                raise BadInput(f"The cloud '{name}' has NaN or infinite {what}. Repair or remove it.")
         if "label" in row and not 0 <= row["label"] < self.classes:
             raise BadInput(
                 f"The cloud '{name}' has the label {row['label']}, but there are {self.classes} classes. "

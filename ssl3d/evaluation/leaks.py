@@ -8,11 +8,11 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.fields import GEOMETRY
 from ssl3d.core.files import atomically
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Dataset, DatasetInfo, describe, open_dataset
-from ssl3d.data.info import GEOMETRY
 from ssl3d.runs import Record
 from ssl3d.training.run_settings import CONTROL
 

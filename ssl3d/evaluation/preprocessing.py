@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ssl3d.core.fields import GEOMETRY
 from ssl3d.data import Batch
-from ssl3d.data.info import GEOMETRY
 from ssl3d.geometry import farthest_points, take
 from ssl3d.models import ModelCard
 

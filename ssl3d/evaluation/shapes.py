@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from ssl3d.core.fields import PER_POINT
 from ssl3d.core.settings import derive_seed
 from ssl3d.data import Batch, Dataset
 from ssl3d.evaluation.preprocessing import Preprocessing
@@ -77,7 +78,7 @@ class Shapes:
             first += count
             for start in range(0, len(rows), _CLOUDS_AT_ONCE):
                 block = self.dataset.read(split, fields, rows[start : start + _CLOUDS_AT_ONCE])
-                for field in block.keys() & {"points", "colors", "parts"}:
+                for field in block.keys() & PER_POINT:
                     block[field] = block[field][:, :points].contiguous()
                 yield block
 

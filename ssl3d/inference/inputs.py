@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.fields import GEOMETRY
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Batch
-from ssl3d.data.info import GEOMETRY
 from ssl3d.data.readers import Cloud, Shape, find_shapes, load_clouds, read_shape, sample_cloud
 from ssl3d.data.readers.folders import plain_name
 from ssl3d.data.readers.sampling import check_up

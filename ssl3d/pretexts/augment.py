@@ -5,16 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from ssl3d.core.fields import PER_POINT
 from ssl3d.data import Batch
 from ssl3d.geometry import random_indices, take
-
-_PER_POINT = ("points", "colors", "parts")
 
 
 def sample(batch: Batch, count: int) -> Batch:
     """Return a raw batch with `count` of each cloud's points, in random order and in fp32."""
     index = random_indices(batch["points"], count)
-    sampled = {name: take(values, index) if name in _PER_POINT else values for name, values in batch.items()}
+    sampled = {name: take(values, index) if name in PER_POINT else values for name, values in batch.items()}
     return sampled | {"points": sampled["points"].float()}
 
 

@@ -8,8 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from ssl3d.core.fields import FIELDS, GEOMETRY
 from ssl3d.core.registry import Component
-from ssl3d.data.info import FIELD_TYPES, GEOMETRY, Batch
+from ssl3d.data.info import Batch
 from ssl3d.geometry import normalise
 
 
@@ -73,7 +74,7 @@ class ShapeGenerator(Component):
         """Shapes as datasets hold them, on the device of `random`."""
         shapes = self.draw(RandomTensors(random, (count,)))
         shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"].contiguous())
-        return {key: rows.to(getattr(torch, FIELD_TYPES[key])).contiguous() for key, rows in shapes.items()}
+        return {key: rows.to(getattr(torch, FIELDS[key].dtype)).contiguous() for key, rows in shapes.items()}
 
 
 def choose(choice: Tensor, *options: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from ssl3d.core.fields import GEOMETRY
 from ssl3d.data.generators.base import RandomTensors, ShapeGenerator, rotation
 from ssl3d.data.generators.sweeps import FORMS, Build, Profile, Section, sample_by_area, sweep
-from ssl3d.data.info import GEOMETRY, Batch
+from ssl3d.data.info import Batch
 
 ROLES = ("body", "above", "below", "beside")
 
