@@ -1,5 +1,6 @@
 """The scores that a table compares, on the test shapes that none of its runs was pretrained on."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +30,8 @@ class Scoring:
         self.protocol = protocol
         self._files: dict[str, ShapeFile] = {}
         for outcome in protocol.outcomes:
-            if (path := outcome.folder.path / FILE).exists():
-                with noting(problems):
-                    self._files[outcome.record.id] = ShapeFile.read(path)
+            with noting(problems), suppress(FileNotFoundError):
+                self._files[outcome.record.id] = ShapeFile.read(outcome.folder.path / FILE)
         sizes = {len(x.earned) for file in self._files.values() for x in file.scores.get(MODEL, {}).values()}
         if len(sizes) > 1:  # The runs were scored on different shapes, so nothing can be paired.
             self._files = {}
