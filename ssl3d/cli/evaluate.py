@@ -32,6 +32,7 @@ def evaluate(
     from ssl3d.data import describe
     from ssl3d.models import open_model
     from ssl3d.runs import Folder
+    from ssl3d.runs.versions import note_versions
 
     subject = open_model(model, workspace)
     record = evaluation.plan_model_evaluation(workspace, subject, read_assignments(settings or ()))
@@ -40,11 +41,13 @@ def evaluate(
         floor = sum(min(size, limit or size) for size in sizes.values()) <= _MOST_SHAPES_FOR_A_FLOOR
     result = evaluation.evaluate(workspace, record, rerun, subject, bool(floor))
     world, folder = training.join_ranks(workspace), Folder.of(workspace, record)
+    world.on_main(lambda: note_versions(workspace, [record]))
     pictures = sorted(folder.pictures.glob("*.png"))
     document = {"id": record.id, "name": record.name, "path": folder.path, "pictures": pictures, **result}
     shown = [
         f"Evaluation {record.id} ({record.name}) is done: {folder.path}",
         _score_table(result),
+        f"Data: {record.identity['dataset']}, version {record.identity['fingerprint']}",
         *result.get("notes", []),
         *(f"Picture: {picture}" for picture in pictures),
     ]

@@ -1,4 +1,4 @@
-"""`ssl3d grid`, `status`, `logs`, `cancel` and `doctor`"""
+"""`ssl3d grid`, `status`, `logs`, `cancel`, `forget` and `doctor`"""
 
 import logging
 import shlex
@@ -72,8 +72,12 @@ def grid(
         document["scripts"] = chosen.scripts()
     rows = document["runs"] = chosen.statuses()
     ending = [*left_out_lines(document), summary(rows)]
+    document["spared"] = chosen.spared
+    if chosen.spared:
+        others = ", ".join(sorted({name for names in chosen.spared.values() for name in names}))
+        ending.insert(0, f"--rerun keeps {counted(len(chosen.spared), 'result')} shared with: {others}.")
     uncontrolled = (run for run in plan.runs.values() if not (run.control or run.is_control))
-    if any(trains(evaluation) for run in uncontrolled for evaluation in run.evaluations.values()):
+    if any(trains(plan.records[evaluation.id]) for run in uncontrolled for evaluation in run.evaluations):
         ending.insert(0, "Tasks that train have no from-scratch control. Add `none` to the pretexts.")
 
     if dry_run:
@@ -200,6 +204,50 @@ def cancel(
     return Reply(
         {"cancelled": count, **document}, [f"Cancelled {counted(count, 'job')}.", summary(document["runs"])]
     )
+
+
+@app.command()
+@command
+def forget(
+    workspace: Workspace,
+    ablation: Annotated[str, typer.Option(metavar="NAME_OR_FILE", help="The study to take them out of.")],
+    ids: Annotated[list[str] | None, typer.Argument(help="Ids of runs or evaluations, or prefixes.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="The runs with those values. Can be repeated.")
+    ] = None,
+    outdated: Annotated[
+        bool, typer.Option("--outdated", help="The runs and scores of earlier code or data.")
+    ] = False,
+    everything: Annotated[bool, typer.Option("--all", help="The whole study.")] = False,
+) -> Reply:
+    """Take runs out of an ablation's report and MLflow experiment. Their files stay.
+
+    Example: ssl3d forget --ablation quick --only train.steps=5
+    """
+    from ssl3d.core.errors import BadInput
+    from ssl3d.core.notation import read_assignments
+    from ssl3d.runs import selection
+    from ssl3d.runs.ablations import read_listing, remove_runs, remove_study
+
+    if sum(map(bool, [ids, only, outdated, everything])) != 1:
+        raise BadInput("Say what to forget, with one of: ids, --only KEY=VALUE, --outdated and --all.")
+    listing = read_listing(workspace, ablation)
+    if ids:
+        chosen = [selection.by_id(workspace, listing, text) for text in ids]
+    elif only:
+        chosen = selection.by_values(workspace, listing, read_assignments(only))
+    else:
+        chosen = selection.outdated(workspace, listing) if outdated else [run.id for run in listing.runs]
+    if everything:
+        remove_study(workspace, listing.name)
+    else:
+        remove_runs(workspace, listing.name, chosen)
+    names = {run.id: run.name for run in listing.runs}
+    names |= {each.id: f"{run.name}: {each.name}" for run in listing.runs for each in run.evaluations}
+    forgotten = [{"id": id, "name": names[id]} for id in dict.fromkeys(chosen)]
+    ending = f"Took {len(forgotten)} out of {listing.name}. The files stay until `ssl3d clean` deletes them."
+    shown = [table(["id", "name"], (row.values() for row in forgotten))] * bool(forgotten)
+    return Reply({"ablation": listing.name, "forgotten": forgotten}, [*shown, ending])
 
 
 @app.command()

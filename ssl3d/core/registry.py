@@ -1,12 +1,11 @@
 """Names that users can choose among: encoders, pretexts, generators, tasks."""
 
-import os
 from collections.abc import Iterator, Mapping
-from importlib import import_module
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.notation import merge
+from ssl3d.core.plugins import code_hash, import_plugins
 from ssl3d.core.settings import Settings
 
 
@@ -17,6 +16,14 @@ class Component(Settings):
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Values that `preset=tiny` and `preset=small` stand for. A component without them has one size."""
+
+    def code_version(self) -> dict[str, Any]:
+        """Return its `revision`, and for a plugin the `code_hash` of its source."""
+        hashed = code_hash(type(self))
+        return {"revision": self.revision} | ({"code_hash": hashed} if hashed else {})
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self.code_version()
 
 
 C = TypeVar("C", bound=Component)
@@ -33,9 +40,10 @@ class Registry(Generic[C]):
         if name in self._entries:
             raise BadInput(f"The {self.kind} '{name}' is registered already. Choose another name.")
         self._entries[name] = settings, values
+        code_hash(settings)  # It is taken now, while the files are still those that were imported.
 
     def __iter__(self) -> Iterator[str]:
-        _import_plugins()
+        import_plugins()
         return iter(self._entries)
 
     def resolve(self, choice: str | Mapping[str, Any], prefix: str | None = None) -> C:
@@ -56,15 +64,3 @@ class Registry(Generic[C]):
         return settings.parse(
             {**merge(variant, settings.presets.get(preset, {}), values), "name": name}, prefix
         )
-
-
-def _import_plugins() -> None:
-    """Import the modules that `SSL3D_PLUGINS` names, which register components of their own."""
-    for module in os.environ.get("SSL3D_PLUGINS", "").replace(",", " ").split():
-        try:
-            import_module(module)
-        except ModuleNotFoundError as error:
-            raise BadInput(
-                f"SSL3D_PLUGINS names '{module}', which cannot be imported: {error}. "
-                "Install it, or add its folder to PYTHONPATH."
-            ) from None

@@ -9,8 +9,9 @@ from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe
 from ssl3d.evaluation.baselines import score_surfels, score_twin
+from ssl3d.evaluation.feature_store import forget_features
 from ssl3d.evaluation.leaks import seen_shapes
-from ssl3d.evaluation.records import is_current, task_of
+from ssl3d.evaluation.records import is_current, revisions_of, task_of
 from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import Model, open_model
@@ -32,16 +33,21 @@ def evaluate(
 
     `model` is needed only where the record belongs to no run. `floor` scores `surfels` beside a frozen model.
     """
-    evaluation = _open(workspace, record, model)
-    if isinstance(evaluation.task, TrainingTask):
-        evaluation.task.train.check_ranks(evaluation.world.size)
+    planned = _open(workspace, record, model)
+    if isinstance(planned.task, TrainingTask):
+        planned.task.train.check_ranks(planned.world.size)
 
     def work(folder: Folder, world: World) -> Result:
+        # Until the lock was taken, the run could be replaced. From now on that ends the lock.
+        evaluation = _open(workspace, record, None) if record.run else planned
+        if rerun:
+            world.on_main(lambda: forget_features(workspace, evaluation.model.folder))
         if world.is_main:
             log.info("Evaluating %s (%s)", record.name, record.id)
         earlier, began = _training_seconds(folder), time.monotonic()
         result, shapes = _score(evaluation, record, floor)
         world.on_main(lambda: shapes.write(folder.path / FILE))
+        result |= {"weights": evaluation.model.sha256} if record.run else {}
         return result | {"seconds": earlier + (time.monotonic() - began) * world.size}
 
     return perform(workspace, record, work, rerun=rerun)
@@ -75,11 +81,12 @@ def rescore(workspace: Workspace, record: Record) -> Result:
 def _open(workspace: Workspace, record: Record, model: Model | None) -> Evaluation:
     task = task_of(record)
     data = task.source(workspace, describe)
-    if not is_current(record, data):
+    model = model or open_model(workspace.runs / str(record.run), workspace)
+    code = model.card.encoder.code_version()
+    if not is_current(record, data) or record.identity.get("encoder", code) != code:
         raise BadInput(
             f"The dataset or the code has changed since {record.name} was planned. Launch it again."
         )
-    model = model or open_model(workspace.runs / str(record.run), workspace)
     world = join_ranks(workspace)
     return Evaluation(task, model, data.name, workspace, Folder.of(workspace, record), world)
 
@@ -111,7 +118,7 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
     result |= {
         "baselines": {who: scored["metrics"] for who, scored in baselines.items()},
         "notes": [*result.get("notes", []), *notes],
-        "revisions": task.revisions(data),
+        "revisions": revisions_of(task, data),
         "splits": data.splits,
         "fingerprint": data.fingerprint,
     }

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ssl3d.core.errors import Damaged
+from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.files import atomically, read_document, write_document
 from ssl3d.core.locks import locked
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
+from ssl3d.models import open_model
+from ssl3d.runs import Folder
 
 FORMAT = 1
 
@@ -23,8 +25,9 @@ class FeatureStore:
     path: Path
 
     @classmethod
-    def of(cls, workspace: Workspace, *identity: Any) -> "FeatureStore":
-        return cls(workspace.cache / "features" / digest(FORMAT, *identity))
+    def of(cls, workspace: Workspace, model: str, *identity: Any) -> "FeatureStore":
+        """Return the store for the model with that fingerprint, and for what else the features depend on."""
+        return cls(workspace.cache / "features" / f"{model}-{digest(FORMAT, *identity)}")
 
     def lock(self) -> AbstractContextManager[Path]:
         """Held while writing, so that jobs which need the same features extract them once."""
@@ -50,6 +53,18 @@ class FeatureStore:
         summary = {"shape": features.shape, "checksum": _checksum(features)}
         write_document(self.path / "features.json", {**details, **summary}, version=FORMAT)
         return features
+
+
+def forget_features(workspace: Workspace, model: Path) -> None:
+    """Have the features of the model in that folder, and of a twin beside it, extracted afresh.
+
+    A plugin may depend on more than its source, such as a file that it reads.
+    """
+    for folder in (model, Folder(model.parent).twin):
+        with suppress(BadInput, Damaged, OSError):
+            stores = (workspace.cache / "features").glob(f"{open_model(folder).fingerprint}-*/features.json")
+            for document in stores:
+                document.unlink(missing_ok=True)
 
 
 def _checksum(features: np.ndarray) -> int:

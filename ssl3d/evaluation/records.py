@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from ssl3d.core.notation import nest
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
-from ssl3d.encoders import ENCODERS
+from ssl3d.encoders import ENCODERS, EncoderSettings
 from ssl3d.evaluation.task import USUAL_POINTS, Describe, Task
 from ssl3d.evaluation.tasks import TASKS
 from ssl3d.evaluation.training_task import TrainingTask
@@ -29,8 +30,13 @@ def plan_evaluation(
 
     It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     """
-    name, key, settings = _plan(workspace, run.settings, values, describe)
-    return Record(digest(run.id, name, key), name, settings, run.id)
+    planned = _plan(workspace, run.settings, values, describe)
+    trained_with = run.identity.get("encoder", {})
+    code = planned.identity["encoder"]
+    if trained_with and code != {key: trained_with[key] for key in code if key in trained_with}:
+        # The weights now pass through other code than they were trained with, which is a protocol of its own.
+        planned = replace(planned, name=f"{planned.name}-encoder{digest(code)[:6]}")
+    return replace(planned, id=digest(run.id, planned.name, planned.id), run=run.id)
 
 
 def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> Record:
@@ -40,8 +46,9 @@ def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[st
     if is_runs_own and home.path.parent == workspace.runs.resolve() and home.file("record").exists():
         return plan_evaluation(workspace, home.record(), values)
     as_run = {"encoder": model.card.encoder.dump(), "points": model.card.points, "seed": 0}
-    name, key, settings = _plan(workspace, as_run, values, describe)
-    return Record(digest(model.fingerprint, name, key), name, settings | {"model": model.fingerprint})
+    planned = _plan(workspace, as_run, values, describe)
+    settings = planned.settings | {"model": model.fingerprint}
+    return replace(planned, id=digest(model.fingerprint, planned.name, planned.id), settings=settings)
 
 
 def task_of(record: Record) -> Task:
@@ -53,6 +60,12 @@ def is_current(record: Record, data: DatasetInfo) -> bool:
     task = task_of(record)
     key = digest(task, data.fingerprint, *task.revisions(data))
     return record.id == digest(record.run or record.settings["model"], record.name, key)
+
+
+def revisions_of(task: Task, data: DatasetInfo) -> list[str]:
+    """Return the words that tell this version of the task's code from the others."""
+    code = [f"{key}={value}" for key, value in task.code_version().items() if (key, value) != ("revision", 1)]
+    return task.revisions(data) + code
 
 
 def trains(record: Record) -> bool:
@@ -67,7 +80,8 @@ def task_settings(name: str) -> set[str]:
 
 def _plan(
     workspace: Workspace, run: Mapping[str, Any], values: Mapping[str, Any], describe: Describe
-) -> tuple[str, str, dict[str, Any]]:
+) -> Record:
+    """Return a record whose id hashes the task and the data, and does not hash the model yet."""
     text = _as_text(values)
     task = _read(text)
     try:
@@ -82,18 +96,20 @@ def _plan(
     _check_fields(task, data.fields)
     task.check(data)
 
+    encoder = _encoder(_as_text(run["encoder"]))
     usual = task.protocol_points if run["points"] >= USUAL_POINTS else run["points"]
     points = task.points or min(usual, data.points)
     if points > data.points:
         raise BadInput(f"points={points}, but '{data.name}' stores {data.points} a cloud. Ask for fewer.")
-    if points < run["points"] and points < (fewest := _fewest_points(_as_text(run["encoder"]))):
+    if points < run["points"] and points < (fewest := encoder.fewest_points):
         raise (BadInput if task.points else NotApplicable)(
             f"This encoder needs {fewest} points a cloud, and would get {points} from '{data.name}'. "
             "Raise points, or pack the dataset with more."
         )
     seed = run["seed"] if task.seed is None else task.seed
     name, key, settings = _resolve(text, points, seed, data.fingerprint, *task.revisions(data))
-    return name, key, json.loads(settings)
+    version = {"dataset": data.name, "fingerprint": data.fingerprint, "revisions": revisions_of(task, data)}
+    return Record(key, name, json.loads(settings), identity=version | {"encoder": encoder.code_version()})
 
 
 def _as_text(values: Mapping[str, Any]) -> str:
@@ -121,8 +137,8 @@ def _resolve(text: str, points: int, seed: int, *data: str) -> tuple[str, str, s
 
 
 @_remembered
-def _fewest_points(encoder: str) -> int:
-    return ENCODERS.resolve(json.loads(encoder)).fewest_points
+def _encoder(text: str) -> EncoderSettings:
+    return ENCODERS.resolve(json.loads(text))
 
 
 def _check_fields(task: Task, fields: frozenset[str]) -> None:

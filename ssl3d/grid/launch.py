@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from ssl3d.core.errors import BadInput
 from ssl3d.grid.plan import listing
 from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.plan.reruns import Reruns, select_reruns, set_aside
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.watch.queue import Queue
 from ssl3d.grid.watch.status import UNDER_WAY, RunStatus, run_status
@@ -25,7 +26,9 @@ class Launcher(ABC):
     name: ClassVar[str]
 
     def __init__(self, plan: Plan, cluster: Cluster, rerun: bool) -> None:
-        self.plan, self.workspace, self.cluster, self.rerun = plan, plan.workspace, cluster, rerun
+        self.plan, self.workspace, self.cluster = plan, plan.workspace, cluster
+        self.rerun, self.spared = select_reruns(plan) if rerun else Reruns(set(), {})
+        listing.grown(plan)  # It gives the plan's runs the names that they have in the study.
 
     @abstractmethod
     def forecast(self) -> dict[str, Any]:
@@ -39,22 +42,20 @@ class Launcher(ABC):
 
     def statuses(self) -> list[RunStatus]:
         """Return the plan's runs as `status` shows them."""
-        queue = self.queue()
-        return [
-            run_status(
-                run.name, self._outcome(run.record), map(self._outcome, run.evaluations.values()), queue
-            )
-            for run in self.plan.runs.values()
-        ]
+        queue, rows = self.queue(), []
+        for run in self.plan.runs.values():
+            own, *evaluations = map(self._outcome, self.plan.records_of(run))
+            rows.append(run_status(run.name, own, evaluations, queue))
+        return rows
 
     def enter_plan(self) -> None:
         """Make the first change to the workspace. Call it under the lock, when nothing is left to refuse."""
         if self.rerun:
-            if any(row["state"] in UNDER_WAY for row in self.statuses()):
+            parts = (part for row in self.statuses() for part in [row, *row["evaluations"]])
+            if any(part["id"] in self.rerun and part["state"] in UNDER_WAY for part in parts):
                 raise BadInput("Some of these runs are queued or running. Use `ssl3d cancel` before --rerun.")
-            for run in self.plan.runs.values():
-                Folder.of(self.workspace, run.record).set_aside(self.workspace)
-            self.rerun = False
+            set_aside(self.plan, self.rerun)
+            self.rerun = set()
         listing.store(self.plan)
 
     def _outcome(self, record: Record) -> Outcome:

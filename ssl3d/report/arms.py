@@ -1,16 +1,13 @@
 """Arms: the runs that differ in their seed and in nothing else, and the labels that tell arms apart."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ssl3d.core.notation import flatten
 from ssl3d.core.settings import digest
+from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 
 class Label(NamedTuple):
@@ -36,6 +33,8 @@ class Arm:
     """What tells it from an arm with the same three."""
     runs: dict[int, Outcome] = field(default_factory=dict)
     control: "Arm | None" = None
+    is_outdated: bool = False
+    """Whether its study was launched since with other code for its components, or with other data."""
 
     @property
     def is_control(self) -> bool:
@@ -62,7 +61,7 @@ class Arm:
         return f"{self.encoder}, {self.method}" + ("" if self.is_control else f" on {self.dataset}")
 
 
-def form_arms(runs: list[Outcome]) -> list[Arm]:
+def form_arms(runs: list[Outcome], outdated: Container[str] = ()) -> list[Arm]:
     """Group the runs into arms, and give each arm its control where that is among them."""
     arms: dict[str, Arm] = {}
     for run in runs:
@@ -71,7 +70,7 @@ def form_arms(runs: list[Outcome]) -> list[Arm]:
         seed = settings.pop("seed")
         labels = Label(settings["encoder"]), Label(settings["pretext"])
         arm = arms.setdefault(digest(settings), Arm(settings, *labels, record.settings["dataset"]))
-        arm.runs[seed] = run
+        arm.runs[seed], arm.is_outdated = run, record.id in outdated
     controls = {_network(arm): arm for arm in arms.values() if arm.is_control}
     for arm in arms.values():
         arm.control = None if arm.is_control else controls.get(_network(arm))
@@ -90,7 +89,7 @@ def _label(arms: list[Arm]) -> None:
     for arm, text in _differences(arms, lambda arm: arm.pretext, "pretext."):
         arm.pretext = arm.pretext.plus(text)
     for arm, text in _differences(arms, lambda arm: (arm.encoder, arm.pretext, arm.dataset), ""):
-        arm.variant = text
+        arm.variant = ", ".join(filter(None, [text, "outdated" * arm.is_outdated]))
 
 
 def _differences(
@@ -107,10 +106,3 @@ def _differences(
                     f"{key.removeprefix(prefix)}={arm.settings.get(key, 'default')}" for key in varying
                 ),
             )
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
-from ssl3d.report.arms import Arm, Label, form_arms, grouped
+from ssl3d.report.arms import Arm, Label, form_arms
 from ssl3d.runs import Folder, all_runs
 from ssl3d.runs.ablations import ListedRun, Listing, read_listing
+from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome, read_evaluations, read_outcome
 from ssl3d.runs.shape_scores import FILE, SURFELS, TWIN
+from ssl3d.runs.versions import Version
 
 
 @dataclass(eq=False)
@@ -22,7 +24,9 @@ class Protocol:
     lacking: dict[Arm, list[str]] = field(default_factory=dict)
     """The states of the seeds that have no score yet."""
     packing: str = ""
-    """The dataset's fingerprint, where its name has stood for different data."""
+    """The version of its data or code, where that is not simply the present one."""
+    is_outdated: bool = False
+    """Whether the dataset was packed anew since, or the task's code has changed."""
     validation: "Protocol | None" = None
     """The same protocol on validation shapes."""
     choices: dict[Arm, str] = field(default_factory=dict)
@@ -30,7 +34,7 @@ class Protocol:
 
     @property
     def title(self) -> str:
-        return str(Label(self.name, self.packing and f"data {self.packing}"))
+        return str(Label(self.name, self.packing))
 
     @property
     def example(self) -> Outcome:
@@ -93,6 +97,7 @@ class Study:
         return [
             outcome
             for protocol in self.protocols
+            if not protocol.is_outdated
             for arm, seeds in protocol.done.items()
             for outcome in seeds.values()
             if not is_complete(arm, outcome)
@@ -106,7 +111,9 @@ class _Member(NamedTuple):
 
     def unfinished(self) -> dict[str, str]:
         """Return the state of each evaluation that has no result."""
-        states = {x.name: "planned" for x in self.listed.evaluations}
+        # One with a folder is not among `evaluations` only if it is outdated, and so will never be done.
+        folders = self.run.folder.path / "evaluations"
+        states = {x.name: "planned" for x in self.listed.evaluations if not (folders / x.id).exists()}
         states |= {name: outcome.state for name, outcome in self.evaluations.items()}
         return {name: state for name, state in states.items() if state != "done"}
 
@@ -136,7 +143,7 @@ def read_study(workspace: Workspace, ablation: str | None) -> Study:
     study.gaps.sort(key=lambda gap: gap.state != "failed")
     study.gaps += [Gap(x.name, "waiting", x.reason) for x in listing.waiting]
     study.gaps += [Gap(x.name, "not applicable", x.reason) for x in listing.not_applicable]
-    study.arms = form_arms([member.run for member in members])
+    study.arms = form_arms([x.run for x in members], {x.id for x in listing.runs if x.outdated})
     study.protocols = _collect(members, study.arms)
     trains = any(not protocol.example.is_frozen for protocol in study.protocols)
     if trains and not any(arm.is_control for arm in study.arms):
@@ -161,28 +168,45 @@ def _all_runs(workspace: Workspace) -> Listing:
 def _collect(members: list[_Member], arms: list[Arm]) -> list[Protocol]:
     """Return the protocols under which some run has been scored, with the probes first."""
     places = {run.folder: (arm, seed) for arm in arms for seed, run in arm.runs.items()}
-    packings: dict[str, dict[str, Protocol]] = defaultdict(dict)
+    packings: dict[str, dict[Version, Protocol]] = defaultdict(dict)
     lacking: dict[str, dict[Arm, list[str]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
         if member.run.folder not in places:  # a copy of another run's folder
             continue
         arm, seed = places[member.run.folder]
-        for name, outcome in member.evaluations.items():
+        for outcome in member.evaluations.values():
             if outcome.result:
-                packing = ", ".join(
-                    [str(outcome.result.get("fingerprint", "")), *outcome.result.get("revisions", [])]
-                )
-                packings[name].setdefault(packing, Protocol(name)).done[arm][seed] = outcome
+                name = outcome.record.name
+                packings[name].setdefault(outcome.version, Protocol(name)).done[arm][seed] = outcome
         for name, state in member.unfinished().items():
             lacking[name][arm].append("failed" if member.run.state == "failed" else state)
     names = sorted(packings, key=lambda name: ("/probe" not in name, name))
     for name in names:
+        _label_versions(packings[name])
         for packing, protocol in packings[name].items():
-            protocol.lacking, protocol.packing = lacking[name], packing if len(packings[name]) > 1 else ""
+            protocol.lacking = {} if protocol.is_outdated else lacking[name]
             if protocol.is_validation:
                 dataset, _, task = name.rpartition("/")
                 tested = packings.get(f"{dataset}/{task.replace('-validation', '')}", {})
                 # The packings differ where few-shot learning is tested on the published folds.
                 for partner in [tested[packing]] if packing in tested else tested.values():
-                    partner.validation = protocol if packing in tested else partner.validation or protocol
-    return [protocol for name in names for protocol in packings[name].values()]
+                    if packing in tested or not (
+                        partner.validation or protocol.is_outdated or partner.is_outdated
+                    ):
+                        partner.validation = protocol
+    protocols = [protocol for name in names for protocol in packings[name].values()]
+    return sorted(protocols, key=lambda protocol: protocol.is_outdated)
+
+
+def _label_versions(namesakes: dict[Version, Protocol]) -> None:
+    """Leave the plain name to the present version, if it is known which that is."""
+    for protocol in namesakes.values():
+        protocol.is_outdated = protocol.example.is_outdated
+    for is_outdated, versions in grouped(namesakes, lambda version: namesakes[version].is_outdated).items():
+        for version in versions:
+            told = [version.data] * (len({x.fingerprint for x in versions}) > 1)
+            told += [version.code] * (len({x.revisions for x in versions}) > 1)
+            if is_outdated:
+                earlier = namesakes[version].example.remark.partition(",")[0]
+                told = [earlier, *(word for word in told if word not in earlier)]
+            namesakes[version].packing = ", ".join(told)

@@ -1,15 +1,21 @@
-"""Which runs and evaluations belong to each launched ablation."""
+"""Which runs and evaluations belong to each study, which is all that was launched under one name."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ssl3d.core.errors import Damaged, unknown
+from ssl3d.core.errors import BadInput, Damaged, unknown
 from ssl3d.core.files import read_document, write_document
+from ssl3d.core.locks import locked
 from ssl3d.core.notation import read_yaml
 from ssl3d.core.workspace import Workspace, checked_name
+from ssl3d.runs.folder import Folder, Record
+from ssl3d.runs.naming import AXES, name_of, other_axes, unique, versions_of
 
 FORMAT = 1
 
@@ -28,6 +34,26 @@ class ListedRun(BaseModel):
     evaluations: list[ListedEvaluation] = []
     control: str | None = None
     """The id of the untrained run to compare it with."""
+    outdated: bool = False
+    """Whether a later launch had other code for its components, or other data under its dataset's name."""
+
+    @classmethod
+    def of(cls, record: Record, written: Mapping[str, Any]) -> "ListedRun":
+        """Return the entry of a run whose ablation has `written` those axes besides the main four."""
+        settings = record.settings
+        axes = {
+            key: settings[key]["name"] if key in ("encoder", "pretext") else settings[key] for key in AXES
+        }
+        return cls(id=record.id, name=name_of(record.name, dict(written)), axes=axes | dict(written))
+
+    @property
+    def is_control(self) -> bool:
+        return self.axes.get("pretext") == "none"
+
+    @property
+    def ids(self) -> list[str]:
+        """Its own id, and then those of its evaluations."""
+        return [self.id, *(evaluation.id for evaluation in self.evaluations)]
 
 
 class LeftOut(BaseModel):
@@ -42,8 +68,24 @@ class Listing(BaseModel):
     runs: list[ListedRun] = []
     waiting: list[LeftOut] = []
     not_applicable: list[LeftOut] = []
-    recipe: str = ""
-    """A hash of the shared settings. Launches of parts of a grid add up while it stays the same."""
+    versions: dict[str, str] = {}
+    """The version of each component and dataset at the last launch that used it."""
+
+    def rename_runs(self, workspace: Workspace, known: Mapping[str, Record]) -> None:
+        """Name the runs by what differs among them, and mark the outdated. `known` spares reading records."""
+        records = {}
+        for run in self.runs:
+            with suppress(Damaged):  # A run whose folder is gone keeps its name.
+                records[run.id] = known.get(run.id) or Folder(workspace.runs / run.id).record()
+        axes = other_axes(list(records.values()), {run.id: run.axes for run in self.runs})
+        for run in self.runs:
+            if record := records.get(run.id):
+                run.outdated = any(self.versions.get(key, x) != x for key, x in versions_of(record).items())
+                run.axes = {key: run.axes[key] for key in AXES} | axes[run.id]
+                run.name = name_of(record.name, axes[run.id]) + " (outdated)" * run.outdated
+        names = unique({run.id: run.name for run in self.runs})
+        for run in self.runs:
+            run.name = names[run.id]
 
 
 def ablation_names(workspace: Workspace) -> list[str]:
@@ -52,16 +94,13 @@ def ablation_names(workspace: Workspace) -> list[str]:
 
 def read_ablation_file(path: Path) -> dict[str, Any]:
     """Return an ablation file's content. Unless that has a `name`, the file's name stands in."""
-    return {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")} | read_yaml(path)
+    document = read_yaml(path)
+    return document | {"name": document.get("name") or re.sub(r"[^\w.-]+", "-", path.stem).strip(".-")}
 
 
 def read_listing(workspace: Workspace, name: str) -> Listing:
     """Return the listing of the ablation that has this name, or that was launched from this file."""
-    if Path(name).suffix in (".yaml", ".yml") and Path(name).is_file():
-        name = str(read_ablation_file(Path(name))["name"])
-    path = _file(workspace, name)
-    if not path.exists():
-        raise unknown("launched ablation", name, ablation_names(workspace))
+    path = _launched_file(workspace, name)
     remedy = "Launch the ablation again: finished work is kept."
     try:
         return Listing.model_validate(read_document(path, version=FORMAT, remedy=remedy))
@@ -71,6 +110,53 @@ def read_listing(workspace: Workspace, name: str) -> Listing:
 
 def write_listing(workspace: Workspace, listing: Listing) -> None:
     write_document(_file(workspace, listing.name), listing.model_dump(mode="json"), version=FORMAT)
+
+
+def studies_of(workspace: Workspace) -> dict[str, list[str]]:
+    """Return, for the id of each listed run and evaluation, the names of the studies that have it."""
+    studies = defaultdict(list)
+    for name in ablation_names(workspace):
+        for run in read_listing(workspace, name).runs:
+            for id in run.ids:
+                studies[id].append(name)
+    return dict(studies)
+
+
+def changing_listings(workspace: Workspace) -> AbstractContextManager[Path]:
+    """Be the one process that changes listings, so that no launch undoes another's additions."""
+    return locked(workspace.ablations)
+
+
+def remove_runs(workspace: Workspace, name: str, ids: Collection[str]) -> Listing:
+    """Take runs or evaluations out of a study, and return what is left. Their folders stay."""
+    with changing_listings(workspace):
+        listing = read_listing(workspace, name)
+        if strangers := set(ids).difference(*(run.ids for run in listing.runs)):
+            raise BadInput(
+                f"{min(strangers)} is not in {listing.name}. See `ssl3d status --ablation {name}`."
+            )
+        listing.runs = [run for run in listing.runs if run.id not in ids]
+        for run in listing.runs:
+            run.evaluations = [evaluation for evaluation in run.evaluations if evaluation.id not in ids]
+            run.control = None if run.control in ids else run.control
+        listing.rename_runs(workspace, {})
+        write_listing(workspace, listing)
+    return listing
+
+
+def remove_study(workspace: Workspace, name: str) -> None:
+    """Delete a study's listing, even a damaged one. The folders of its runs stay."""
+    path = _launched_file(workspace, name)
+    with changing_listings(workspace):
+        path.unlink(missing_ok=True)
+
+
+def _launched_file(workspace: Workspace, name: str) -> Path:
+    if Path(name).suffix in (".yaml", ".yml") and Path(name).is_file():
+        name = str(read_ablation_file(Path(name))["name"])
+    if not (path := _file(workspace, name)).exists():
+        raise unknown("launched ablation", name, ablation_names(workspace))
+    return path
 
 
 def _file(workspace: Workspace, name: str) -> Path:

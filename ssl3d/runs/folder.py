@@ -1,5 +1,6 @@
 """The folder of one run or evaluation."""
 
+import json
 import shutil
 import time
 from collections.abc import Mapping
@@ -8,12 +9,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ssl3d.core.errors import BadInput, Damaged, WorkFailed, unknown
+from ssl3d.core.errors import BadInput, Busy, Damaged, WorkFailed, unknown
 from ssl3d.core.files import read_document, write_document
 from ssl3d.core.heartbeat import Beat
 from ssl3d.core.locks import LOCK, locked, writer_of
 from ssl3d.core.workspace import Workspace
 from ssl3d.runs.metric_log import MetricLog
+from ssl3d.runs.mlflow_ids import run_id_for
 
 FORMAT = 1
 Document = Literal["record", "progress", "result", "failure"]
@@ -31,7 +33,11 @@ class Record:
     run: str | None = None
     """The id of the run that an evaluation belongs to."""
     identity: dict[str, Any] = field(default_factory=dict)
-    """What a run's id hashes. Runs that differ only in its `seed` repeat one experiment."""
+    """What a run's id hashes. Runs that differ only in its `seed` repeat one experiment.
+
+    For an evaluation it has the `dataset` that is read, its `fingerprint`, the `revisions` of the task's
+    code, and the version of the `encoder`'s code.
+    """
 
 
 @dataclass(frozen=True)
@@ -101,12 +107,26 @@ class Folder:
             raise Damaged(f"{self.file('record')} is damaged. Repeat the command that made it.") from None
 
     def result(self) -> dict[str, Any] | None:
-        """Return the result, if it is there and whole."""
+        """Return the result, if it is there and whole, and is not a score of other weights than the run's."""
         with suppress(Damaged):
             result = self.read("result")
-            if result and "metrics" in result:
+            if result and "metrics" in result and not self._is_of_other_weights(result):
                 return result
         return None
+
+    def scores_other_weights(self) -> bool:
+        """Tell whether this is a finished evaluation of weights that its run no longer has."""
+        with suppress(Damaged):
+            return self._is_of_other_weights(self.read("result") or {})
+        return False
+
+    def _is_of_other_weights(self, result: dict[str, Any]) -> bool:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # Scores outlast a model that was deleted.
+            scored = result["weights"]
+            return (
+                scored != json.loads((self.path.parents[1] / "model" / "model.json").read_bytes())["sha256"]
+            )
+        return False
 
     def state(self) -> State:
         """Return the state that the files show. Only the launcher knows whether a job is queued."""
@@ -146,6 +166,10 @@ class Folder:
     def set_aside(self, workspace: Workspace) -> None:
         """Move the folder to `replaced/`, so that its work starts afresh and nothing is lost."""
         if self.path.exists():
+            if busy := next((part for part in self.evaluations() if part.writer()), None):
+                raise Busy(
+                    f"The evaluation {busy.path.name} is using {self.path}. Wait for it, or cancel it."
+                )
             kept = workspace.root / "replaced" / f"{self.path.name}-{time.time_ns()}"
             kept.parent.mkdir(exist_ok=True)
             with self.locked():
@@ -162,7 +186,8 @@ def all_runs(workspace: Workspace) -> list[Folder]:
 
 
 def find_folder(workspace: Workspace, text: str) -> Folder:
-    """Return the run, or else the evaluation, whose id starts with `text`."""
+    """Return the run, or else the evaluation, whose id starts with `text`. An MLflow Run ID names a run too."""
+    text = run_id_for(workspace, text)
     ids: list[str] = []
     for pattern in ("runs/*/", "runs/*/evaluations/*/", "evaluations/*/"):
         paths = list(workspace.root.glob(pattern))

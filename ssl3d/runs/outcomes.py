@@ -3,14 +3,16 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ssl3d.core.errors import BadInput, Damaged
+from ssl3d.core.workspace import Workspace
 from ssl3d.runs.folder import Folder, Record
+from ssl3d.runs.naming import AXES, grouped
+from ssl3d.runs.versions import Version, outdated_part
 
-AXES = ("encoder", "pretext", "dataset", "seed")
 _HEADLINES = ("svm_accuracy", "miou", "instance_miou", "accuracy", "map", "silhouette")
 
 
@@ -22,6 +24,23 @@ class Outcome:
     result: dict[str, Any]
     """The stored result, which is empty until the work is done."""
     cause: str | None = None
+    remark: str = ""
+    """What tells an evaluation from others with its record's name."""
+    is_outdated: bool = False
+    """Whether the evaluation's dataset was packed anew since, or its task's code has changed."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.record.name} ({self.remark})" if self.remark else self.record.name
+
+    @property
+    def version(self) -> Version:
+        return Version.of(self.record, self.result)
+
+    @property
+    def fingerprint(self) -> str:
+        """The version of the data that a run learnt from or an evaluation scored, or "" if it is unknown."""
+        return self.record.identity.get("data", {}).get("fingerprint") or self.version.fingerprint
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -63,7 +82,7 @@ def read_outcome(folder: Folder, problems: list[str]) -> Outcome | None:
             return Outcome(folder, record, "done", result)
         if (state := folder.state()) == "done" and not result:  # a moment ago
             return read_outcome(folder, problems)
-        if state != "running" and folder.file("result").exists():
+        if state != "running" and folder.file("result").exists() and not folder.scores_other_weights():
             raise Damaged(f"{folder.file('result')} is damaged. Repeat the command that made it.")
         return Outcome(folder, record, state, {}, folder.cause())
     return Outcome(folder, record, "failed", {}, problems[-1]) if record else None
@@ -81,12 +100,34 @@ def _has_axes(settings: dict[str, Any]) -> bool:
     return settings.keys() >= set(AXES) and all(isinstance(part, dict) and "name" in part for part in parts)
 
 
-def read_evaluations(run: Folder, preferred: Collection[str], problems: list[str]) -> dict[str, Outcome]:
-    """Return a run's evaluations by name.
+def read_evaluations(run: Folder, listed: Collection[str], problems: list[str]) -> dict[str, Outcome]:
+    """Return a run's evaluations by `Outcome.name`, which is plain for those of the present data and code.
 
-    Two share a name once their dataset is packed anew. The one with a `preferred` id counts, else the later.
+    An outdated one is left out if it never finished, or if it is not `listed` and a present score replaces it.
     """
-    outcomes = [outcome for folder in run.evaluations() if (outcome := read_outcome(folder, problems))]
-    if len({outcome.record.name for outcome in outcomes}) < len(outcomes):
-        outcomes.sort(key=lambda x: (x.record.id in preferred, x.folder.file("record").stat().st_mtime))
-    return {outcome.record.name: outcome for outcome in outcomes}
+    workspace, shown = Workspace(run.path.parents[1]), []
+    outcomes = (outcome for folder in run.evaluations() if (outcome := read_outcome(folder, problems)))
+    for namesakes in grouped(outcomes, lambda outcome: outcome.record.name).values():
+        present, earlier = [], []
+        for outcome in namesakes:
+            if not (part := outdated_part(workspace, outcome.record, outcome.version)):
+                present.append(outcome)
+            elif outcome.result:
+                earlier.append(replace(outcome, remark=f"earlier {part}", is_outdated=True))
+        # Version 0.1.0 did not record what an unfinished evaluation was planned for.
+        present = [outcome for outcome in present if outcome.version.fingerprint] or present
+        if any(outcome.result for outcome in present):
+            earlier = [outcome for outcome in earlier if outcome.record.id in listed]
+        shown += _told_apart(present) + _told_apart(earlier)
+    return {outcome.name: outcome for outcome in shown}
+
+
+def _told_apart(outcomes: list[Outcome]) -> list[Outcome]:
+    """Add to each remark the first of the data, the code and the id that makes all names differ."""
+    extras = [("", x.version.data, x.version.code, f"id {x.record.id}") for x in outcomes]
+    for words in zip(*extras, strict=True):
+        pairs = zip(outcomes, words, strict=True)
+        named = [replace(x, remark=", ".join(filter(None, [x.remark, word]))) for x, word in pairs]
+        if len({outcome.name for outcome in named}) == len(named):
+            return named
+    return outcomes

@@ -40,7 +40,7 @@ def perform(
     with listening(deferred=False), ExitStack() as held:
 
         def claim() -> tuple[Result | None, Path | None]:
-            if rerun:
+            if rerun or folder.scores_other_weights():
                 folder.set_aside(workspace)
             if folder.result() and _is_declared(folder):
                 return folder.result(), None

@@ -37,10 +37,11 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
         if not world.on_main(folder.model.exists):
             if world.is_main:
                 log.info("Pretraining %s (%s)", record.name, record.id)
+            world.on_main(lambda: _set_aside_scores(workspace, folder))
             _learn(run, workspace, folder, world)
         if run.pretext.name != CONTROL:
             # It is made now, while the data is sure to be there. Failing that, an evaluation tries again.
-            with suppress(BadInput, Damaged):
+            with suppress(BadInput, Damaged, OSError):
                 ensure_twin(workspace, record, world, world.size)
         return world.on_main(lambda: _summarise(folder))
 
@@ -50,7 +51,9 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
 
 
 def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World) -> None:
+    """Train, and save the model before anything else is tried."""
     pretext = run.build()
+    up = describe(workspace, run.dataset).up if run.pretext.name != CONTROL else None
     if run.pretext.name != CONTROL:
         source = open_source(workspace, run.dataset)
         monitor = Monitor.of(
@@ -67,11 +70,28 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
             world=world,
             monitor=monitor,
         )
-        world.on_main(lambda: _draw(pretext, source, folder, world))
     if head := pretext.head_card():
-        head["up"] = describe(workspace, run.dataset).up
+        head["up"] = up
     card = ModelCard(encoder=run.encoder, points=run.cloud_points, head=head)
     world.on_main(lambda: save_model(folder.model, card, pretext.kept_modules()))
+    if run.pretext.name != CONTROL:
+        world.on_main(lambda: _try_to_draw(pretext, source, folder, world))
+
+
+def _set_aside_scores(workspace: Workspace, run: Folder) -> None:
+    """Evaluations that have begun before their run has a model are of weights that were lost."""
+    for folder in run.evaluations():
+        if folder.result() or folder.model.exists() or folder.log.path.exists():
+            record = folder.record()
+            folder.set_aside(workspace)
+            folder.declare(record)
+
+
+def _try_to_draw(pretext: Pretext, source: Source, folder: Folder, world: World) -> None:
+    try:
+        _draw(pretext, source, folder, world)
+    except Exception as error:
+        log.warning("The run has no picture. %s: %s", type(error).__name__, error)
 
 
 @torch.no_grad()

@@ -86,10 +86,7 @@ def resolve_run(
     run = RunSettings.read(values)
     run.pretext.check(run.encoder, run.cloud_points)
     if run.pretext.name == CONTROL:
-        # Untrained weights owe nothing to data or budget, so all grids share one control.
-        untrained = TrainSettings(steps=1)
-        run = run.replace(points=run.cloud_points, train=untrained)
-        return run, _record(run, CONTROL, None)
+        return control_of(run)
     if not run.encoder.trainable:
         raise NotApplicable(f"The encoder {run.encoder.name} has nothing to learn. Use pretext={CONTROL}.")
     try:
@@ -109,10 +106,12 @@ def resolve_run(
     return run, _record(run, data.fingerprint, data.splits.get("train"))
 
 
-def control_of(workspace: Workspace, run: Record) -> Record:
+def control_of(run: RunSettings) -> tuple[RunSettings, Record]:
     """Return a run's from-scratch control, which has the same network, pooling, points and seed."""
-    alike = {key: run.settings[key] for key in ("encoder", "points", "seed", "engine")}
-    return plan_run(workspace, {**alike, "pretext": CONTROL})
+    # Untrained weights owe nothing to data or budget, so all grids share one control.
+    untrained = {"pretext": resolve_pretext(CONTROL), "dataset": CONTROL, "train": TrainSettings(steps=1)}
+    control = run.replace(**untrained, points=run.cloud_points, monitor=MonitorSettings())
+    return control, _record(control, CONTROL, None)
 
 
 def _check_fields(run: RunSettings, fields: frozenset[str]) -> None:

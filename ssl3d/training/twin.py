@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ssl3d.core.errors import BadInput, Damaged, WorkFailed
-from ssl3d.core.settings import derive_seed
+from ssl3d.core.settings import derive_seed, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
 from ssl3d.layers.norm import batch_norms
@@ -36,6 +36,9 @@ def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) 
         run = RunSettings.read(record.settings)
         if describe(workspace, run.dataset).fingerprint != record.identity["data"]["fingerprint"]:
             raise BadInput(f"'{run.dataset}' no longer holds the data that the run was pretrained on.")
+        for key, part in (("encoder", run.encoder), ("pretext", run.pretext)):
+            if digest(part) != digest(stored := record.identity[key]) and "code_hash" in str(stored):
+                raise BadInput(f"The code of the {key} {part.name} has changed since the run was pretrained.")
         with torch.random.fork_rng(devices=[]):
             pretext = run.build()
             if next(pretext.encoder.buffers(), None) is not None:

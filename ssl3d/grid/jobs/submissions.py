@@ -11,6 +11,7 @@ from pathlib import Path
 from ssl3d.core.errors import Damaged
 from ssl3d.core.files import read_document, write_document
 from ssl3d.core.heartbeat import stall_seconds
+from ssl3d.core.plugins import freeze_plugins, use_frozen_plugins
 from ssl3d.core.workspace import Workspace
 
 FORMAT = 1
@@ -59,7 +60,12 @@ class Submission:
         return found
 
     def write(self) -> None:
+        freeze_plugins(self.path / "plugins.json")
         write_document(self.path / "batch.json", {"keys": self.keys, "needs": self.needs}, version=FORMAT)
+
+    def use_plugins(self) -> None:
+        """Make this process import plugins as they were at submission."""
+        use_frozen_plugins(self.path / "plugins.json")
 
     def remove(self) -> None:
         shutil.rmtree(self.path)

@@ -56,6 +56,7 @@ def _carry_out(order: Order) -> bytes:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     join_group(order.beats, rank=0, ranks=1)
+    order.submission.use_plugins()
     try:
         do_job(order.workspace, order.job)
         answer = DONE

@@ -9,18 +9,14 @@ from typing import Any
 
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.notation import flatten
-from ssl3d.core.settings import digest
 from ssl3d.core.workspace import checked_name
 from ssl3d.evaluation import TASKS, task_settings
 from ssl3d.grid.configs import find_config
 from ssl3d.runs.ablations import read_ablation_file
-from ssl3d.runs.outcomes import AXES
+from ssl3d.runs.naming import AXES, Values, varying_keys
 
 MOST_RUNS, MOST_EVALUATIONS = 10_000, 200
 _BUDGETS = {"train.steps", "train.epochs"}
-
-Values = dict[str, Any]
-"""Settings as the user wrote them, under dotted keys."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +47,10 @@ class Ablation:
     """The encoders for which it lists the pretext `none`."""
     cluster: Values
     """The resources that its runs suit, where the cluster file does not say."""
-    recipe: str
+    selects_tasks: bool
+    """Whether `--only` names tasks, and so selects evaluations and not their runs."""
     is_part: bool
-    """Whether the command line chose among the runs."""
+    """Whether the command line chose among the runs, or changed them."""
 
     @classmethod
     def read(cls, name_or_file: str, overrides: Values, only: Values) -> "Ablation":
@@ -79,15 +76,17 @@ class Ablation:
             for combination in combinations
             if not any(_matches(combination.values, pattern) for pattern in excluded)
         ]
+        if not isinstance(whole["name"], str):
+            raise BadInput("An ablation's `name` must be one word, like name=trial.")
         return cls(
-            name=checked_name("an ablation", str(whole["name"])),
+            name=checked_name("an ablation", whole["name"]),
             combinations=_selected(_told_apart(combinations), only),
             controlled=frozenset(
                 combination.main_axes[0] for combination in combinations if combination.main_axes[1] == "none"
             ),
             cluster=cluster,
-            recipe=_recipe(grids),
-            is_part=bool(only or given.keys() & {*AXES, "evaluate"}),
+            selects_tasks="task" in only,
+            is_part=bool(only or given),
         )
 
 
@@ -116,7 +115,24 @@ def _axes(layers: Sequence[Values]) -> dict[str, list[Any]]:
     for key, value in latest.items():
         if key != "evaluate" and (value == [] or (value is None and key in AXES)):
             raise BadInput(f"The axis '{key}' is empty. Give it a value, or remove it.")
-    return {key: value if isinstance(value, list) else [value] for key, value in latest.items()}
+    return {key: _options(key, value) for key, value in latest.items()}
+
+
+def _options(key: str, value: Any) -> list[Any]:
+    """Return the values of an axis. An option with settings of its own stands for every choice among those."""
+    options = []
+    for option in value if isinstance(value, list) else [value]:
+        if isinstance(option, dict) and key != "evaluate":
+            inner = _axes([flatten(option)])
+            _check_size("runs", len(options) + math.prod(map(len, inner.values())), MOST_RUNS)
+            options += [_joined(inner, choice) for choice in product(*inner.values())]
+        else:
+            options.append(option)
+    return options
+
+
+def _joined(keys: Iterable[str], choice: Sequence[Any]) -> Values:
+    return flatten(dict(zip(keys, choice, strict=True)))
 
 
 def _size(layers: Sequence[Values]) -> int:
@@ -192,11 +208,6 @@ def _told_apart(combinations: list[Combination]) -> list[Combination]:
     ]
 
 
-def varying_keys(group: Sequence[Values]) -> list[str]:
-    keys = sorted({key for values in group for key in values})
-    return [key for key in keys if any(values.get(key) != group[0].get(key) for values in group)]
-
-
 def _selected(combinations: list[Combination], only: Values) -> list[Combination]:
     only = {key: value.split(",") if isinstance(value, str) else value for key, value in only.items()}
     if "task" in only:
@@ -227,9 +238,3 @@ def _check_values(pattern: Values, among: Iterable[Values]) -> None:
             raise unknown("axis", key, seen)
         if strangers := set(map(str, options)) - seen[key]:
             raise unknown(f"value of the axis {key},", min(strangers), seen[key])
-
-
-def _recipe(grids: list[list[Values]]) -> str:
-    """Return a hash of what stays the same when runs or evaluations are added."""
-    growing = (*AXES, "evaluate")
-    return digest(sorted({digest({k: v for k, v in _axes(g).items() if k not in growing}) for g in grids}))

@@ -1,22 +1,22 @@
 """From the combinations of an ablation to checked runs and evaluations, with their controls."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from ssl3d.core.errors import BadInput
-from ssl3d.core.notation import flatten
 from ssl3d.core.settings import NotAList, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.evaluation import plan_evaluation
-from ssl3d.grid.plan.ablation import Ablation, Combination, Values, varying_keys
+from ssl3d.grid.plan.ablation import Ablation, Combination
 from ssl3d.runs import Record
+from ssl3d.runs.ablations import ListedEvaluation, ListedRun, Listing
+from ssl3d.runs.naming import Values, name_of
 from ssl3d.runs.shape_scores import SURFELS
-from ssl3d.training import NotApplicable, control_of, plan_run
-from ssl3d.training.run_settings import CONTROL
+from ssl3d.training import NotApplicable
+from ssl3d.training.run_settings import CONTROL, RunSettings, control_of, resolve_run
 
 log = logging.getLogger(__name__)
 
@@ -25,32 +25,16 @@ class _Located(BadInput):
     """Its message already names the run or evaluation."""
 
 
-@dataclass
-class PlannedRun:
-    record: Record
-    other_axes: Values
-    evaluations: dict[str, Record] = field(default_factory=dict)
-    control: str | None = None
-
-    @property
-    def name(self) -> str:
-        return _name(self.record.name, self.other_axes)
-
-    @property
-    def is_control(self) -> bool:
-        return self.record.settings["pretext"]["name"] == CONTROL
-
-    @property
-    def records(self) -> list[Record]:
-        return [self.record, *self.evaluations.values()]
-
-
 class Plan:
     """The runs and evaluations of an ablation. Making a plan checks every setting, and writes nothing."""
 
     def __init__(self, workspace: Workspace, ablation: Ablation) -> None:
         self.workspace, self.ablation = workspace, ablation
-        self.runs: dict[str, PlannedRun] = {}
+        self.runs: dict[str, ListedRun] = {}
+        self.records: dict[str, Record] = {}
+        """The records of the runs and of their evaluations, by id."""
+        self.settings: dict[str, RunSettings] = {}
+        """The typed settings of each run, by id."""
         self.waiting: dict[str, str] = {}
         self.not_applicable: dict[str, str] = {}
         """Like `waiting`: the reason, for each name of a run or `dataset/task` that is left out."""
@@ -62,7 +46,7 @@ class Plan:
         alone = [combination for combination in ablation.combinations if combination.network not in paired]
         for combination in trained + alone:
             self._add_combination(combination)
-        tell_controls_apart(self.runs.values())
+        Listing(name=ablation.name, runs=list(self.runs.values())).rename_runs(workspace, self.records)
 
     def describe(self, workspace: Workspace, name: str) -> DatasetInfo:
         if name not in self._datasets:
@@ -77,30 +61,36 @@ class Plan:
     def dataset(self, name: str) -> DatasetInfo:
         return self.describe(self.workspace, name)
 
+    def records_of(self, run: ListedRun) -> list[Record]:
+        """Return the record of the run, and then those of its evaluations."""
+        return [self.records[id] for id in run.ids]
+
+    def add_evaluation(self, evaluation: Record) -> None:
+        if evaluation.id not in self.records:
+            self.records[evaluation.id] = evaluation
+            listed = ListedEvaluation(id=evaluation.id, name=evaluation.name)
+            self.runs[str(evaluation.run)].evaluations.append(listed)
+
     def _add_combination(self, combination: Combination) -> None:
         values, untrained = combination.values, is_control(combination)
         if untrained:
             values = {key: value for key, value in values.items() if not key.startswith("pretext.")}
             values["pretext"] = CONTROL
-        with self._leaving_out(_name("/".join(combination.main_axes), combination.other_axes)):
-            run = self._add_run(plan_run(self.workspace, values, self.describe), combination)
+        with self._leaving_out(name_of("/".join(combination.main_axes), combination.other_axes)):
+            settings, record = resolve_run(self.workspace, values, self.describe)
+            run = self._add_run(settings, record, combination)
             if values["encoder"] in self.ablation.controlled and not untrained:
-                run.control = self._add_run(control_of(self.workspace, run.record), combination).record.id
+                run.control = self._add_run(*control_of(settings), combination).id
 
-    def _add_run(self, record: Record, combination: Combination) -> PlannedRun:
-        resolved = flatten(record.settings) if combination.other_axes else {}
-        axes = {
-            key: text if resolved.get(key) is None else resolved[key]
-            for key, text in combination.other_axes.items()
-        }
-        run = self.runs.setdefault(record.id, PlannedRun(record, axes))
-        if not run.is_control and run.record.settings != record.settings:
-            same = _name(record.name, axes)
-            log.warning("%s is the run %s: what differs does not change the result.", same, run.name)
+    def _add_run(self, settings: RunSettings, record: Record, combination: Combination) -> ListedRun:
+        listed = ListedRun.of(record, combination.other_axes)
+        run, first = self.runs.setdefault(record.id, listed), self.records.setdefault(record.id, record)
+        self.settings.setdefault(record.id, settings)
+        if not run.is_control and first.settings != record.settings:
+            log.warning("%s is the run %s: what differs does not change the result.", listed.name, run.name)
         for values in _with_validation(combination, run):
             with self._leaving_out(f"{values.get('dataset')}/{values.get('task')}"):
-                evaluation = plan_evaluation(self.workspace, record, values, self.describe)
-                run.evaluations[evaluation.id] = evaluation
+                self.add_evaluation(plan_evaluation(self.workspace, record, values, self.describe))
         return run
 
     @contextmanager
@@ -125,7 +115,7 @@ def is_control(combination: Combination) -> bool:
     return combination.values.get("pretext") == CONTROL or combination.values.get("encoder") == SURFELS
 
 
-def _with_validation(combination: Combination, run: PlannedRun) -> list[Values]:
+def _with_validation(combination: Combination, run: ListedRun) -> list[Values]:
     """Return the evaluations, and each on validation shapes too where there are settings to choose among."""
 
     def task(values: Values) -> str:
@@ -140,21 +130,3 @@ def _with_validation(combination: Combination, run: PlannedRun) -> list[Values]:
     recipes = Counter(map(task, tested))
     validated = [values | {"split": "validation"} for values in tested if swept or recipes[task(values)] > 1]
     return combination.evaluations + validated
-
-
-def tell_controls_apart(runs: Iterable[PlannedRun]) -> None:
-    """Name an encoder's controls by what differs, which is their pooling or their number of points."""
-    alike = defaultdict(list)
-    for run in runs:
-        if run.is_control:
-            alike[run.record.name].append(run)
-    for controls in alike.values():
-        settings = [
-            flatten({key: run.record.settings[key] for key in ("encoder", "points")}) for run in controls
-        ]
-        for run, values in zip(controls, settings, strict=True):
-            run.other_axes = {key: values[key] for key in varying_keys(settings)}
-
-
-def _name(main: str, other_axes: Values) -> str:
-    return " ".join([main, *(f"{key}={value}".replace(" ", "") for key, value in other_axes.items())])

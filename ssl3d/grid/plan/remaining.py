@@ -10,19 +10,19 @@ from ssl3d.runs import Folder, Record
 from ssl3d.training.run_settings import CONTROL, RunSettings
 
 
-def jobs_left(plan: Plan, taken: Container[str], *, afresh: bool) -> list[Job]:
-    """Return a job for each run with work that is neither `taken` nor, unless `afresh`, done."""
+def jobs_left(plan: Plan, taken: Container[str], *, afresh: Container[str]) -> list[Job]:
+    """Return a job for each run with work that is neither `taken` nor done. `afresh` is not done."""
 
     def is_due(record: Record) -> bool:
-        return afresh or not Folder.of(plan.workspace, record).result()
+        return record.id in afresh or not Folder.of(plan.workspace, record).result()
 
     jobs = []
     for run in plan.runs.values():
-        if left := [record for record in run.records if record.id not in taken and is_due(record)]:
+        if left := [record for record in plan.records_of(run) if record.id not in taken and is_due(record)]:
             # The run comes first, and then the quick evaluations.
             left.sort(key=lambda record: (bool(record.run), bool(record.run) and trains(record)))
             kind: Kind = "evaluate" if left[0].run or run.is_control else "pretrain"
-            jobs.append(Job(kind, run.name, run.record, left))
+            jobs.append(Job(kind, run.name, plan.records[run.id], left))
     return jobs
 
 

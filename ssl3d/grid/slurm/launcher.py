@@ -17,13 +17,12 @@ from ssl3d.grid.plan.remaining import datasets_to_generate, jobs_left
 from ssl3d.grid.slurm.arrays import Array, Site, arrays_of
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.stages import in_stages
-from ssl3d.grid.slurm.submit import check_path, settled_queue, submit, useful_jobs
+from ssl3d.grid.slurm.submit import check_path, coming_work, settled_queue, submit, useful_jobs
 from ssl3d.grid.slurm.watchdog import AT_TIME_LIMIT, NOT_REQUEUED
 from ssl3d.grid.watch.causes import cause_of_end
 from ssl3d.grid.watch.progress import watching
 from ssl3d.grid.watch.queue import Queue, SubmittedJob
 from ssl3d.grid.watch.status import hopeless_waits
-from ssl3d.runs import Folder
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class SlurmLauncher(Launcher):
     def __init__(self, plan: Plan, cluster: Cluster, rerun: bool, *, has_slurm: bool) -> None:
         super().__init__(plan, cluster, rerun)
         self.has_slurm = has_slurm
-        self.records = {record.id: record for run in plan.runs.values() for record in run.records}
+        self.records = plan.records
         self.keys = {*self.records, *map(dataset_key, datasets_to_generate(plan, self.records.values()))}
         self.handed_out: set[str] = set()
         """The work that this call has seen in the queue. If that fails or is cancelled, it stays so."""
@@ -70,13 +69,8 @@ class SlurmLauncher(Launcher):
         return Launched(launched.jobs + self._wait(launched.left))
 
     def _taken(self, live: Sequence[SubmittedJob]) -> set[str]:
-        """Return the keys of the work that needs no new job. A running job does not retry what has failed."""
-
-        def has_failed(key: str) -> bool:
-            return key in self.records and Folder.of(self.workspace, self.records[key]).state() == "failed"
-
-        taken = {key for job in live for key in job.keys if job.state == "queued" or not has_failed(key)}
-        return taken | self.handed_out
+        """Return the keys of the work that needs no new job."""
+        return coming_work(self.workspace, live, self.records) | self.handed_out
 
     def _jobs(self, live: Sequence[SubmittedJob]) -> list[Job]:
         taken = self._taken(live)

@@ -29,6 +29,7 @@ def run_rank(workspace: Workspace, submission: Submission, job: Job) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
     signal.signal(signal.SIGUSR2, lambda *_: None)
     start_log()
+    submission.use_plugins()
     index, attempt = this_attempt()
     rank, ranks = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
     group = submission.beats(index, attempt)

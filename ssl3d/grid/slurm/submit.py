@@ -10,7 +10,7 @@ import re
 import shutil
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from ssl3d.grid.slurm.arrays import Array, frozen_code
 from ssl3d.grid.slurm.rank import run_rank
 from ssl3d.grid.slurm.script import executor
 from ssl3d.grid.watch.queue import Queue, SubmittedJob
-from ssl3d.runs import Folder
+from ssl3d.runs import Folder, Record
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,21 @@ def check_path(workspace: Workspace) -> None:
         )
 
 
+def coming_work(
+    workspace: Workspace, jobs: Sequence[SubmittedJob], records: Mapping[str, Record]
+) -> set[str]:
+    """Return the keys of the work that those jobs will do. A running job does not retry what has failed.
+
+    An evaluation's folder is found only through its record, so without one it counts as coming.
+    """
+
+    def has_failed(key: str) -> bool:
+        folder = Folder.of(workspace, records[key]) if key in records else Folder(workspace.runs / key)
+        return folder.state() == "failed"
+
+    return {key for job in jobs for key in job.keys if job.state == "queued" or not has_failed(key)}
+
+
 def useful_jobs(
     workspace: Workspace, live: Sequence[SubmittedJob], own: Collection[str]
 ) -> list[SubmittedJob]:
@@ -57,11 +72,8 @@ def useful_jobs(
         doubtful = job.in_slurm.is_hopeless or job.in_slurm.state == "COMPLETING"
         return not (abandoned or (doubtful and any(key in own for key in job.keys)))
 
-    def has_failed(job: SubmittedJob, key: str) -> bool:
-        return job.state == "running" and Folder(workspace.runs / key).state() == "failed"
-
     starting = [job for job in live if will_start(job)]
-    coming = {key for job in starting for key in job.keys if not has_failed(job, key)}
+    coming = coming_work(workspace, starting, {})
 
     def will_be_there(key: str) -> bool:
         is_dataset = key.startswith(dataset_key(""))  # Any job generates what it lacks.
