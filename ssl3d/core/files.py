@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,12 @@ def write_document(path: Path, document: Mapping[str, Any], *, version: int) -> 
         scratch.write_text(json.dumps({"format": version, **document}, indent=1) + "\n")
 
 
-def read_document(path: Path, *, version: int, remedy: str) -> dict[str, Any]:
+def read_document(
+    path: Path, *, version: int, remedy: str, read: Callable[[Path], bytes] = Path.read_bytes
+) -> dict[str, Any]:
     """Read what `write_document` stored. `remedy` is the sentence that tells how to repair it."""
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read(path))
         stored = int(document.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Damaged(f"{path} is damaged. {remedy}") from None

@@ -16,6 +16,7 @@ from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import Model, open_model
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.archive import pack, unpack
 from ssl3d.runs.shape_scores import FILE, MODEL, SURFELS, TWIN, ShapeFile
 from ssl3d.training import World, join_ranks, perform
 from ssl3d.training.run_settings import CONTROL
@@ -47,7 +48,7 @@ def evaluate(
         earlier, began = _training_seconds(folder), time.monotonic()
         result, shapes = _score(evaluation, record, floor)
         world.on_main(lambda: shapes.write(folder.path / FILE))
-        result |= {"weights": evaluation.model.sha256} if record.run else {}
+        result |= {"weights_sha256": evaluation.model.sha256} if record.run else {}
         return result | {"seconds": earlier + (time.monotonic() - began) * world.size}
 
     return perform(workspace, record, work, rerun=rerun)
@@ -60,11 +61,11 @@ def rescore(workspace: Workspace, record: Record) -> Result:
     """
     evaluation = _open(workspace, record, None)
     folder = evaluation.folder
-    if isinstance(evaluation.task, TrainingTask) and not (
-        folder.model.exists() or any(folder.path.glob("folds/*"))
-    ):
-        raise BadInput(f"{folder.model} is missing. Evaluate with --rerun, which trains it again.")
     with folder.locked():
+        unpack(folder.path)
+        is_trained = folder.model.exists() or any(folder.path.glob("folds/*"))
+        if isinstance(evaluation.task, TrainingTask) and not is_trained:
+            raise BadInput(f"{folder.model} is missing. Evaluate with --rerun, which trains it again.")
         stored = folder.result() or {"metrics": {}}
         result, shapes = _score(evaluation, record, floor=True)
         for metric, score in stored["metrics"].items():
@@ -75,6 +76,7 @@ def rescore(workspace: Workspace, record: Record) -> Result:
         result = stored | result | {"metrics": result["metrics"] | stored["metrics"]}
         shapes.write(folder.path / FILE)
         folder.write("result", result)
+        pack(folder.path)
     return result
 
 

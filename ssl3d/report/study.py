@@ -9,6 +9,7 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.report.arms import Arm, Label, form_arms
 from ssl3d.runs import Folder, all_runs
 from ssl3d.runs.ablations import ListedRun, Listing, read_listing
+from ssl3d.runs.archive import has_file
 from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome, read_evaluations, read_outcome
 from ssl3d.runs.shape_scores import FILE, SURFELS, TWIN
@@ -92,7 +93,7 @@ class Study:
 
         def is_complete(arm: Arm, outcome: Outcome) -> bool:
             has_baselines = outcome.baseline(SURFELS) and (arm.is_control or outcome.baseline(TWIN))
-            return bool(has_baselines or not outcome.is_frozen) and (outcome.folder.path / FILE).exists()
+            return bool(has_baselines or not outcome.is_frozen) and has_file(outcome.folder.path / FILE)
 
         return [
             outcome

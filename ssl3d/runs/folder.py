@@ -14,6 +14,7 @@ from ssl3d.core.files import read_document, write_document
 from ssl3d.core.heartbeat import Beat
 from ssl3d.core.locks import LOCK, locked, writer_of
 from ssl3d.core.workspace import Workspace
+from ssl3d.runs.archive import ARCHIVE, read_file
 from ssl3d.runs.metric_log import MetricLog
 from ssl3d.runs.mlflow_ids import run_id_for
 
@@ -74,7 +75,8 @@ class Folder:
 
     @property
     def pictures(self) -> Path:
-        return self.path / "pictures"
+        """Where its PNG files lie. 0.1.0 gave them a folder of their own."""
+        return own if (own := self.path / "pictures").is_dir() else self.path
 
     @property
     def log(self) -> MetricLog:
@@ -93,7 +95,7 @@ class Folder:
         """Return the document, or None if it is not there."""
         remedy = "Repeat the command that made it: finished training is kept."
         try:
-            return read_document(self.file(document), version=FORMAT, remedy=remedy)
+            return read_document(self.file(document), version=FORMAT, remedy=remedy, read=read_file)
         except FileNotFoundError:
             return None
 
@@ -122,10 +124,8 @@ class Folder:
 
     def _is_of_other_weights(self, result: dict[str, Any]) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError):  # Scores outlast a model that was deleted.
-            scored = result["weights"]
-            return (
-                scored != json.loads((self.path.parents[1] / "model" / "model.json").read_bytes())["sha256"]
-            )
+            scored, card = result["weights_sha256"], self.path.parents[1] / "model" / "model.json"
+            return scored != json.loads(card.read_bytes())["sha256"]
         return False
 
     def state(self) -> State:
@@ -167,9 +167,7 @@ class Folder:
         """Move the folder to `replaced/`, so that its work starts afresh and nothing is lost."""
         if self.path.exists():
             if busy := next((part for part in self.evaluations() if part.writer()), None):
-                raise Busy(
-                    f"The evaluation {busy.path.name} is using {self.path}. Wait for it, or cancel it."
-                )
+                raise Busy(f"The evaluation {busy.path.name} is using {self.path}. Wait, or cancel it.")
             kept = workspace.root / "replaced" / f"{self.path.name}-{time.time_ns()}"
             kept.parent.mkdir(exist_ok=True)
             with self.locked():
@@ -178,7 +176,8 @@ class Folder:
 
 
 def _folders_in(parent: Path) -> list[Folder]:
-    return [Folder(record.parent) for record in sorted(parent.glob("*/record.json"))]
+    paths = sorted(parent.glob("[!.]*/"))
+    return [Folder(path) for path in paths if (path / ARCHIVE).exists() or (path / "record.json").exists()]
 
 
 def all_runs(workspace: Workspace) -> list[Folder]:
@@ -186,7 +185,7 @@ def all_runs(workspace: Workspace) -> list[Folder]:
 
 
 def find_folder(workspace: Workspace, text: str) -> Folder:
-    """Return the run, or else the evaluation, whose id starts with `text`. An MLflow Run ID names a run too."""
+    """Return the run, or else the evaluation, whose id starts with `text`. MLflow's Run IDs work too."""
     text = run_id_for(workspace, text)
     ids: list[str] = []
     for pattern in ("runs/*/", "runs/*/evaluations/*/", "evaluations/*/"):

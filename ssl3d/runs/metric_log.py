@@ -9,6 +9,7 @@ from typing import NamedTuple, TextIO
 from pydantic_core import from_json
 
 from ssl3d.core.files import atomically
+from ssl3d.runs.archive import read_file
 
 
 class LoggedStep(NamedTuple):
@@ -24,10 +25,15 @@ class LoggedStep(NamedTuple):
 class MetricLog:
     path: Path
 
+    def lines(self) -> list[bytes]:
+        with suppress(FileNotFoundError):
+            return read_file(self.path).splitlines()
+        return []
+
     def read(self, containing: str = "") -> list[LoggedStep]:
         """Return every whole line `containing` that text. One that a kill has cut short is left out."""
         entries, wanted = [], containing.encode()
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+        for line in self.lines():
             if wanted in line:
                 with suppress(ValueError, TypeError):
                     entries.append(LoggedStep(**from_json(line)))  # twice as fast as the standard parser

@@ -103,7 +103,7 @@ def _has_axes(settings: dict[str, Any]) -> bool:
 def read_evaluations(run: Folder, listed: Collection[str], problems: list[str]) -> dict[str, Outcome]:
     """Return a run's evaluations by `Outcome.name`, which is plain for those of the present data and code.
 
-    An outdated one is left out if it never finished, or if it is not `listed` and a present score replaces it.
+    An outdated one is left out if it never finished, or if it is not `listed` and has a finished successor.
     """
     workspace, shown = Workspace(run.path.parents[1]), []
     outcomes = (outcome for folder in run.evaluations() if (outcome := read_outcome(folder, problems)))

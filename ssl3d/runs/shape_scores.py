@@ -11,6 +11,7 @@ from safetensors import numpy as safetensors
 
 from ssl3d.core.errors import Damaged
 from ssl3d.core.files import atomically
+from ssl3d.runs.archive import read_file
 
 FILE = "shapes.safetensors"
 MODEL, TWIN, SURFELS = "model", "twin", "surfels"
@@ -78,7 +79,7 @@ class ShapeFile(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "ShapeFile":
         try:
-            arrays = safetensors.load(path.read_bytes())
+            arrays = safetensors.load(read_file(path))
         except SafetensorError:
             raise Damaged(f"{path} is damaged. Delete it, and run `ssl3d rescore`.") from None
         seen = arrays.pop("seen", None)

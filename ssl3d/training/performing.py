@@ -14,6 +14,8 @@ from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.stalls import follow_restarts
 from ssl3d.core.workspace import Workspace
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.archive import pack, unpack
+from ssl3d.runs.device_time import metered
 from ssl3d.runs.environment import origin, software
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.signals import listening
@@ -45,6 +47,7 @@ def perform(
             if folder.result() and _is_declared(folder):
                 return folder.result(), None
             fence = held.enter_context(folder.locked())
+            unpack(folder.path)
             folder.declare(record)
             folder.forget_failure()
             return folder.result(), fence
@@ -52,14 +55,20 @@ def perform(
         def finish(result: Result) -> Result:
             machine = {"hardware": world.hardware(), "ranks": world.size}
             result = result | {"environment": software() | machine | origin() | _rung_taken(folder, record)}
+            result["device_seconds"] = device_seconds()
             folder.write("result", result)
             shutil.rmtree(folder.checkpoints, ignore_errors=True)
+            if "task" in record.settings:
+                with suppress(OSError):  # The files serve as well where they lie.
+                    pack(folder.path)
             return result
 
         result, fence = world.on_main(claim)
         if result:
             return result
-        if fence and not world.is_main:  # The other ranks write nothing but a failure.
+        if world.is_main:
+            device_seconds = held.enter_context(metered(folder, world.hardware(), world.size))
+        elif fence:  # The other ranks write nothing but a failure.
             held.enter_context(fenced(folder.path, fence))
         try:
             with listening(deferred=False):  # Again, so that an error which a signal caused is no failure.

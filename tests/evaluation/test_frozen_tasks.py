@@ -61,13 +61,12 @@ def test_umap_separates_the_classes(score, make_dataset):
 
 
 @pytest.mark.parametrize(
-    ("file", "damage"),
-    [("f32", lambda old: old[:-8]), ("f32", lambda old: bytes(40) + old[40:]), ("json", lambda old: old[:9])],
+    "damage", [lambda old: old[:-8], lambda old: bytes(40) + old[40:], lambda old: old[:9], lambda old: b""]
 )
-def test_damaged_features_are_extracted_again(score, workspace, make_dataset, encoded, file, damage):
+def test_damaged_features_are_extracted_again(score, workspace, make_dataset, encoded, damage):
     make_dataset()
     before = score("retrieval")["metrics"]
-    for path in workspace.cache.rglob(f"features.{file}"):
+    for path in workspace.cache.rglob("*.f32"):
         path.write_bytes(damage(path.read_bytes()))
     assert score("retrieval", seed=1)["metrics"] == before and encoded == [15, 15]
 
@@ -152,7 +151,7 @@ def test_features_that_are_not_finite_fail_the_evaluation(cli, workspace, run, m
     make_dataset()
     fill_weights(workspace, run, torch.nan)
     assert "NaN" in cli("evaluate", run.id, "task=probe", "dataset=rods", status=1)
-    assert not list(workspace.cache.rglob("features.*"))
+    assert not list(workspace.cache.rglob("*.f32"))
 
 
 def test_a_collapsed_encoder_scores_chance(score, workspace, run, make_dataset):

@@ -17,6 +17,7 @@ from ssl3d.evaluation.finetune import Classification
 from ssl3d.evaluation.networks import Classifier, PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.models import open_model
+from ssl3d.runs.archive import unpack
 from ssl3d.runs.shape_scores import FILE, ShapeFile
 from ssl3d.training import NotApplicable
 
@@ -196,6 +197,7 @@ def test_a_restart_repeats_only_unfinished_folds(score, make_dataset, trainings)
     make_dataset()
     whole = score("fewshot", train=BRIEF, **EPISODES)
     whole["folder"].file("result").unlink()
+    unpack(whole["folder"].path)
     (whole["folder"].path / "folds/2/result.json").write_text('{"format": 1, "met')
     assert score("fewshot", train=BRIEF, **EPISODES)["fold_accuracies"] == whole["fold_accuracies"]
     assert len(trainings) == 4 and same(trainings[2]["after"], trainings[3]["after"])

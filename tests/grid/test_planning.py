@@ -34,9 +34,37 @@ def test_any_list_is_an_axis_and_shows_in_the_names(workspace):
     ]
 
 
+def test_a_list_within_one_option_is_an_axis_of_that_option(workspace):
+    plan = planned(workspace, pretext=[{"name": "mae", "mask_ratio": ["0.3", "0.8"]}, "none"])
+    swept = [f"dgcnn/mae/simpleshape-1k/0 pretext.mask_ratio={ratio}" for ratio in (0.3, 0.8)]
+    assert sorted(names(plan)) == [*swept, "dgcnn/none/none/0"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "labels"),
+    [
+        (
+            {"encoder": {"name": "dgcnn", "preset": ["tiny", "small"]}},
+            ["encoder.preset=tiny", "encoder.preset=small"],
+        ),
+        ({"train": {"epochs": ["1", "2"]}}, ["train.epochs=1", "train.epochs=2"]),
+        ({"train": {"steps": "5", "batch_size": ["8", "16"]}}, ["train.batch_size=8", "train.batch_size=16"]),
+    ],
+)
+def test_a_name_leaves_out_what_merely_follows_from_an_axis(workspace, changes, labels):
+    assert [name.partition(" ")[2] for name in names(planned(workspace, **changes))] == labels
+
+
+def test_an_empty_name_is_the_files(cli, tmp_path):
+    (tmp_path / "rates.yaml").write_text(TEXT + "name:")
+    launch = "grid", "--ablation", tmp_path / "rates.yaml", "--launcher", "local", "--dry-run"
+    assert cli(*launch)["ablation"] == "rates"
+    assert "must be one word" in cli(*launch, "name=", status=2)
+
+
 def evaluations(plan):
     return {
-        run.name.split("/")[1]: sorted(x.name.split("/")[1] for x in run.evaluations.values())
+        run.name.split("/")[1]: sorted(x.name.split("/")[1] for x in run.evaluations)
         for run in plan.runs.values()
     }
 
@@ -78,7 +106,10 @@ def test_grids_join_and_cells_are_left_out(workspace):
         {"encoder": "transformer", "train": {"micro_batch_size": "32"}},
     ]
     plan = planned(workspace, grids=grids, exclude=[{"encoder": "pointnet", "pretext": "mae"}])
-    runs = {run.name.removesuffix("/simpleshape-1k/0"): run.record.settings for run in plan.runs.values()}
+    runs = {
+        run.name.removesuffix("/simpleshape-1k/0"): plan.records[run.id].settings
+        for run in plan.runs.values()
+    }
     assert list(runs) == ["pointnet/byol", "dgcnn/byol", "dgcnn/mae", "transformer/byol"]
     assert runs["dgcnn/mae"]["encoder"]["neighbours"] == 40
     assert runs["transformer/byol"]["train"]["micro_batch_size"] == 32
@@ -86,15 +117,15 @@ def test_grids_join_and_cells_are_left_out(workspace):
 
 def test_the_command_line_wins_and_its_budget_replaces_the_files(workspace):
     overrides = {"encoder.neighbours": "8", "train.epochs": "2", "train.batch_size": "100"}
-    (run,) = planned(workspace, overrides, encoder=[{"name": "dgcnn", "neighbours": "40"}]).runs.values()
-    assert (run.record.settings["encoder"]["neighbours"], run.record.settings["train"]["steps"]) == (8, 20)
+    (run,) = planned(workspace, overrides, encoder=[{"name": "dgcnn", "neighbours": "40"}]).settings.values()
+    assert (run.encoder.neighbours, run.train.steps) == (8, 20)
 
 
 def test_settings_for_all_evaluations_go_to_the_tasks_that_have_them(workspace):
     entries = [PROBE, PROBE | {"task": "finetune", "labels": ["0.1", "1"], "train": {"epochs": "9"}}]
     overrides = {"evaluate.limit": "64", "evaluate.train.steps": "2"}
     (run,) = planned(workspace, overrides, evaluate=entries).runs.values()
-    assert [evaluation.name.removeprefix("composite-1k/") for evaluation in run.evaluations.values()] == [
+    assert [evaluation.name.removeprefix("composite-1k/") for evaluation in run.evaluations] == [
         "probe-limit64",
         "finetune-10pct-limit64-steps2",
         "finetune-limit64-steps2",
@@ -111,11 +142,11 @@ def test_each_run_has_a_control_that_pools_alike(workspace):
     assert all(len(run.evaluations) == 1 for run in plan.runs.values())
     for run in plan.runs.values():
         if not run.is_control:
-            assert plan.runs[run.control].record.settings["encoder"] == run.record.settings["encoder"]
+            assert plan.settings[run.control].encoder == plan.settings[run.id].encoder
     assert names(planned(workspace, pretext="none", dataset=datasets)) == ["dgcnn/none/none/0"]
 
 
-def test_parts_of_a_grid_add_up_under_one_recipe_only(workspace):
+def test_parts_of_a_grid_add_up(workspace):
     def launched(overrides=None, **only):
         grid = {"encoder": "transformer", "pretext": ["mae", "byol", "none"]}
         evaluate = [PROBE | {"task": ["probe", "retrieval"]}, PROBE | {"dataset": "modelnet40"}]
@@ -129,7 +160,7 @@ def test_parts_of_a_grid_add_up_under_one_recipe_only(workspace):
     assert len({run.name for run in stored.runs}) == 4
     assert [entry.name for entry in stored.waiting] == ["modelnet40/probe"]
     assert len(launched({"seed": "1"}).runs) == 8
-    assert len(launched({"train.steps": "6"}, pretext="mae").runs) == 2
+    assert len(launched({"train.steps": "6"}, pretext="mae").runs) == 9
 
 
 @pytest.mark.parametrize("name", ["quick", "full", "oyarzun", "ilas", "scaling", "large"])
@@ -196,6 +227,8 @@ MANY = str(list(range(200))).replace(" ", "")
         ("train.steps: 6", [], "given twice"),
         (f"seed: {MANY}\npoints: {MANY}", [f"train.clip={MANY}"], "16,000,000 runs"),
         (f"evaluate: {{task: fewshot, ways: {MANY}, shots: {MANY}}}", [], "40,000 evaluations"),
+        ("name: [a, b]", [], "must be one word"),
+        ("", [f"pretext=[{{name: mae, depth: {MANY}, heads: {MANY}}}]"], "40,000 runs"),
         ("name: ../outside", [], "cannot name an ablation"),
         ("", ["dataset=../outside"], "../outside"),
         ("", ["encoder=[dgcn]"], "Did you mean 'dgcnn'"),

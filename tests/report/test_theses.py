@@ -77,9 +77,9 @@ def test_every_published_score_can_be_reached_from_the_shipped_ablations(workspa
     monkeypatch.setattr(planning, "describe", whole)
     reached = set()
     for name in ("oyarzun", "ilas"):
-        runs = planning.Plan(workspace, Ablation.read(name, {"seed": 0}, {})).runs
-        for arm in form_arms([Outcome(None, run.record, "done", {}) for run in runs.values()]):
-            for record in runs[arm.runs[0].record.id].evaluations.values():
+        plan = planning.Plan(workspace, Ablation.read(name, {"seed": 0}, {}))
+        for arm in form_arms([Outcome(None, plan.records[run], "done", {}) for run in plan.runs]):
+            for record in plan.records_of(plan.runs[arm.runs[0].record.id])[1:]:
                 dataset = record.settings["dataset"]
                 result = {"splits": sizes[dataset], "fingerprint": dataset, "published_folds": True}
                 for metric in METRICS.get(record.settings["task"], ()):

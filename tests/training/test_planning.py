@@ -2,7 +2,7 @@ import pytest
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data import NotPacked
-from ssl3d.training import NotApplicable, TrainSettings, control_of, plan_run
+from ssl3d.training import NotApplicable, RunSettings, TrainSettings, control_of, plan_run
 
 BASE = {"encoder": "transformer", "pretext": "mae", "dataset": "simpleshape-10k"}
 
@@ -69,7 +69,7 @@ def test_the_id_follows_everything_that_changes_the_result(plan, workspace, monk
 
 def test_the_control_pools_alike_and_is_shared(plan, workspace):
     mae, byol = plan(), plan({"pretext": "byol"})
-    controls = [control_of(workspace, run) for run in (mae, byol)]
+    controls = [control_of(RunSettings.read(run.settings))[1] for run in (mae, byol)]
     assert [control.settings["encoder"]["pooling"] for control in controls] == ["mean", "class"]
     assert plan({"pretext": "none", "dataset": "composite-1k", "train.steps": 5}).id == controls[0].id
 

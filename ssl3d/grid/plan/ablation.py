@@ -119,7 +119,7 @@ def _axes(layers: Sequence[Values]) -> dict[str, list[Any]]:
 
 
 def _options(key: str, value: Any) -> list[Any]:
-    """Return the values of an axis. An option with settings of its own stands for every choice among those."""
+    """Return the values of an axis. An option with lists among its settings stands for several."""
     options = []
     for option in value if isinstance(value, list) else [value]:
         if isinstance(option, dict) and key != "evaluate":
