@@ -22,7 +22,9 @@ def pack(
     name: Annotated[str, typer.Option(help="The dataset's name.")],
     up: Annotated[
         str | None,
-        typer.Option(metavar="x|y|z", help="The files' up axis. Default: the distribution's, else y."),
+        typer.Option(
+            metavar="x|y|z", help="The files' up axis. Default: the distribution's or format's, else y."
+        ),
     ] = None,
     points: Annotated[
         int | None, typer.Option(help="Points a cloud, up to 8192. Default: what the median file has.")
@@ -35,7 +37,14 @@ def pack(
         float, typer.Option(help="The share of test, where the files have no split.")
     ] = 0.2,
     seed: Annotated[int, typer.Option(help="For sampling, splitting and shuffling.")] = 0,
-    cube: Annotated[float, typer.Option(help="The edge of ScanNet's cubes, in metres.")] = 2.0,
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="x,y,z,...", help="What a table's columns are, such as id,x,y,z,r,g,b,label."),
+    ] = None,
+    cube: Annotated[
+        float | None,
+        typer.Option(help="Cut rooms or tiles into cubes with this edge, in the files' units. ScanNet's: 2."),
+    ] = None,
     no_classes: Annotated[
         bool, typer.Option("--no-classes", help="Do not take subfolders as classes.")
     ] = False,
@@ -44,6 +53,9 @@ def pack(
     ] = False,
     replace: Annotated[
         bool, typer.Option("--replace", help="Overwrite a different dataset of this name.")
+    ] = False,
+    resplit: Annotated[
+        bool, typer.Option("--resplit", help="Forget the splits that earlier packs of this name gave.")
     ] = False,
 ) -> Reply:
     """Store a known distribution, or a folder of your own files, as a dataset."""
@@ -57,11 +69,12 @@ def pack(
             "test_fraction": test_fraction,
             "seed": seed,
             "cube": cube,
+            "columns": columns,
             "no_classes": no_classes,
             "skip_bad": skip_bad,
         }
     )
-    packed = packing.pack(workspace, source, name, settings, overwrite=replace)
+    packed = packing.pack(workspace, source, name, settings, overwrite=replace, resplit=resplit)
     stored = stored_reply(workspace, packed.info)
     recognised = packed.info.origin["distribution"]
     return Reply(

@@ -76,7 +76,7 @@ DISTRIBUTIONS = {
     "scanobjectnn-only": {"label"},
     "scanobjectnn-hardest": {"label"},
     "shapenetpart": {"label", "parts"},
-    "densepoint": {"label", "parts", "colors"},
+    "densepoint": {"label", "parts", "colors", "normals"},
     "scannet": {"colors"},
 }
 """The usual names of published datasets, with the fields that they have beyond geometry."""

@@ -158,7 +158,11 @@ def test_unfit_arrays(tmp_path, array, cause):
             f"ply\nformat binary_little_endian 1.0\nelement vertex {10**10}\n{XYZ}end_header\n",
             "limit",
         ),
-        ("a.ply", f"ply\nformat ascii 1.0\nelement vertex 3\n{XYZ}end_header\n0 0 0\n1 1 1\n", "announces 3"),
+        (
+            "a.ply",
+            f"ply\nformat ascii 1.0\nelement vertex 3\n{XYZ}end_header\n0 0 0\n1 1 1\n",
+            "shorter than its header",
+        ),
         ("a.ply", "<html>Not found</html>", "no PLY header"),
         ("a.off", f"OFF\n{10**10} 1 0\n", "limit"),
         ("a.off", "OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 7\n", "vertex that does not exist"),
@@ -169,7 +173,8 @@ def test_unfit_arrays(tmp_path, array, cause):
         ("a.pts", f"{10**10}\n0 0 0\n", "limit"),
         ("a.stl", "\0" * 80 + struct.pack("<I", 4 * 10**9).decode("latin1"), "limit"),
         ("a.npz", "PK", "cannot be read"),
-        ("a.las", "LASF", "convert"),
+        ("a.las", "LASF", "cannot be read"),
+        ("a.fbx", "Kaydara", "convert"),
         ("a.xyz", "", "empty"),
     ],
 )

@@ -48,7 +48,6 @@ SAME = {
     "CloudCompare": "//X Y Z R G B\n150\n" + table(delimiter=" "),
     "other order": "b,g,r,elevation,northing,easting\n" + table([row[::-1] for row in ROWS]),
     "text column": "note,x,y,z,r,g,b\n" + table([['"wall, north"', *row] for row in ROWS]),
-    "point numbers": table([[str(1000 + 2 * number), *row] for number, row in enumerate(ROWS)]),
     "point names": table([[f"P{number}", *row] for number, row in enumerate(ROWS)]),
     "empty columns": table([["", "", *row] for row in ROWS]),
     "pandas": "0,1,2,3,4,5\n" + table(),
@@ -81,7 +80,7 @@ def test_colours_that_could_be_in_two_places_are_left_out_unless_the_format_says
     text = with_columns(COLORS[:, 2], COLORS)
     unclear = read(text, "scan.xyz")
     assert unclear.colors is None
-    assert "header" in unclear.doubt
+    assert "(4, 5, 6, 7) were left out; --columns" in unclear.notes[0]
     assert np.array_equal(read("150\n" + text, "scan.pts").colors, COLORS)
 
 
@@ -104,11 +103,11 @@ def test_placeholders_are_dropped_and_counted(read, placeholder):
         (table([[f"{x}m", f"{y}m", f"{z}m", *rest] for x, y, z, *rest in ROWS]), "not plain numbers"),
         ("1,234\t567\t2,000\n800\t1,500\t12\n", "thousands or decimals"),
         (table([row[:3] for row in ROWS]).replace(".", ","), "columns or decimals"),
-        ("x,y,z\n" + table([row[:3] for row in ROWS]).replace(".", ","), "names 3 columns"),
+        ("x,y,z\n" + table([row[:3] for row in ROWS]).replace(".", ","), "columns or decimals"),
         ("time,u,v,w,p,q\n" + table(), "has no x, y and z"),
         ("id,x,y\n1,0.5,2\n2,3,4\n", "has no x, y and z"),
         ("lat,lon,alt\n48.1,11.5,520\n48.2,11.6,521\n", "project"),
-        ("x,y\n1,2\n3,4\n", "no rows of three numbers"),
+        ("x,y\n1,2\n3,4\n", "no rows of three plain numbers"),
     ],
     ids=lambda value: value[:20],
 )

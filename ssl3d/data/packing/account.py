@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ssl3d.core.fields import OPTIONAL_PER_POINT
 from ssl3d.core.wording import counted
 from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo
-from ssl3d.data.packing.layout import Layout
-from ssl3d.data.packing.own import OWN_FILES
+from ssl3d.data.packing.copies import find_copies
+from ssl3d.data.packing.layout import OWN_FILES, Layout
 from ssl3d.data.packing.spool import SpooledCloud
 
+_WORDS = {"colors": "colours", "parts": "part labels"}
 _TURNS = {
     "x": "Turned from X up to Y up.",
     "y": "Took Y as up. If `ssl3d data show` has the shapes lying down, pack with --up z --replace.",
@@ -30,13 +32,21 @@ def account(layout: Layout, splits: Mapping[str, Sequence[SpooledCloud]], info: 
             f"Repeated points in {counted(len(short), 'cloud')} with fewer than {info.points:,}; "
             f"{least.name} has only {least.points:,}."
         )
-    for field, words in (("colors", "colours"), ("parts", "part labels")):
-        lacking = [record.name for record in records if field in record.lacking]
+    kept = [_WORDS.get(field, field) for field in OPTIONAL_PER_POINT if field in info.fields]
+    yield f"Kept {', '.join(['coordinates', *kept])} and each shape's size."
+    for field in OPTIONAL_PER_POINT:
+        lacking, words = (
+            [record.name for record in records if field not in record.fields],
+            _WORDS.get(field, field),
+        )
         if 0 < len(lacking) < len(records):
             yield f"Stored no {words}: {len(lacking):,} of the shapes have none, such as {min(lacking)}."
     train, test = splits.get("train", []), splits.get("test", [])
-    trained = {record.content for record in train}
-    if copies := [record.name for record in test if record.content in trained]:
+    originals = find_copies([record.signature for record in (*train, *test)] if train and test else [])
+    trained = set(originals[: len(train)])
+    if copies := [
+        each.name for each, of in zip(test, originals[len(train) :], strict=False) if of in trained
+    ]:
         yield f"Copies of train shapes make up {len(copies):,} of the test shapes, such as {min(copies)}."
     if not layout.published and train:
         untrained = {record.label for record in records} - {record.label for record in train}

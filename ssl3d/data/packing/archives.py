@@ -48,7 +48,7 @@ def read_hdf5(path: Path, split: str) -> Iterator[Item]:
             parts = file["pid"][rows] if "pid" in file else [None] * len(clouds)
             for row, (points, part) in enumerate(zip(clouds, parts, strict=True), first):
                 with reading(f"{path}, row {row}"):
-                    shape = cleaned(Shape(points, parts=part))
+                    shape = cleaned(Shape(points, parts=part), published=True)
                 yield Item(names[row], shape, int(labels[row]), split)
 
 

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssl3d.data.readers import Shape, read_shape
-from ssl3d.data.readers.shape import open_text, reading
+from ssl3d.data.readers.shape import reading
+from ssl3d.data.readers.text import read_words
+
+OWN_FILES = "files"
 
 
 class Item(NamedTuple):
@@ -29,6 +32,10 @@ class SourceFile(NamedTuple):
 
     path: Path
     read: Callable[[Path], Iterable[Item]]
+    label: int | None = None
+    """That of all its items, where the file's place tells it."""
+    companions: Sequence[Path] = ()
+    """The other files that `read` opens."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Layout:
     up: str = "y"
     points: int | None = None
     """How many to store, where the protocol fixes that."""
+    cube: float | None = None
+    """The edge of the cubes into which each shape is cut."""
     keep_order: bool = False
     """Whether the first points of each cloud are the published protocol's sample."""
     archives: bool = False
@@ -52,17 +61,14 @@ class Layout:
     notes: Sequence[str] = ()
 
 
-def single(
-    path: Path, name: str, label: int | None, split: str | None, family: str | None = None
-) -> SourceFile:
-    """Return the source for a file that holds one shape, in a format that `read_shape` knows."""
-    return SourceFile(path, partial(_read_single, name=name, label=label, split=split, family=family))
+def single(path: Path, name: str, label: int | None, split: str | None) -> SourceFile:
+    """Return the source for a published file that holds one shape, in a format that `read_shape` knows."""
+    return SourceFile(path, partial(_read_single, name=name, split=split), label)
 
 
-def _read_single(
-    path: Path, name: str, label: int | None, split: str | None, family: str | None
-) -> list[Item]:
-    return [Item(name, read_shape(path), label, split, family)]
+def _read_single(path: Path, name: str, split: str | None) -> list[Item]:
+    columns = "x,y,z,nx,ny,nz" if path.suffix == ".txt" else None
+    return [Item(name, read_shape(path, columns, published=True), split=split)]
 
 
 def find(files: Iterable[Path], pattern: str) -> Iterator[tuple[Path, dict[Path, re.Match[str]]]]:
@@ -77,5 +83,5 @@ def find(files: Iterable[Path], pattern: str) -> Iterator[tuple[Path, dict[Path,
 
 def read_list(path: Path) -> list[str]:
     """Return the names in a text file."""
-    with reading(path), open_text(path) as file:
-        return file.read().split()
+    with reading(path):
+        return [word for words in read_words(path) for word in words]

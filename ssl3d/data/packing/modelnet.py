@@ -54,7 +54,7 @@ def cache(files: Sequence[Path]) -> Iterator[Layout]:
 
 def _read_cache(path: Path, split: str) -> Iterator[Item]:
     for row, (points, label) in enumerate(zip(*read_pickle(path), strict=True)):
-        yield Item(f"{split}/{row}", cleaned(Shape(points[:, :3])), int(label.item()), split)
+        yield Item(f"{split}/{row}", cleaned(Shape(points[:, :3]), published=True), int(label.item()), split)
 
 
 def resampled(files: Sequence[Path]) -> Iterator[Layout]:
@@ -105,4 +105,9 @@ def _read_fold(path: Path, fold: str) -> Iterator[Item]:
     for split in ("train", "test"):
         for row, (points, label, original) in enumerate(episode[split]):
             name = f"{CLASSES['40'][np.asarray(original).item()]}/{row}"
-            yield Item(name, cleaned(Shape(points[:, :3])), np.asarray(label).item(), f"{fold}-{split}")
+            yield Item(
+                name,
+                cleaned(Shape(points[:, :3]), published=True),
+                np.asarray(label).item(),
+                f"{fold}-{split}",
+            )

@@ -1,10 +1,8 @@
 """From a folder to a dataset: recognise it, sample every shape, split, shuffle and store."""
 
 import logging
-import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,25 +10,30 @@ from statistics import median_high
 from typing import Any
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.fields import OPTIONAL_PER_POINT
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.info import DatasetInfo
 from ssl3d.data.packing.account import account
-from ssl3d.data.packing.layout import Item, Layout, SourceFile
+from ssl3d.data.packing.layout import OWN_FILES, Layout
+from ssl3d.data.packing.reading import file_keys, read_all
 from ssl3d.data.packing.recognise import recognise
 from ssl3d.data.packing.settings import PackSettings
-from ssl3d.data.packing.splits import assign_splits, shuffled_splits
+from ssl3d.data.packing.splits import (
+    Placement,
+    assign_splits,
+    earlier_placements,
+    keep_splits,
+    save_placements,
+    shuffled_splits,
+)
 from ssl3d.data.packing.spool import Spool, SpooledCloud
-from ssl3d.data.readers.clouds import Findings
+from ssl3d.data.readers.columns import parse_columns
 from ssl3d.data.readers.folders import list_files
-from ssl3d.data.readers.parallel import count_workers, map_in_order
-from ssl3d.data.readers.sampling import Cloud, draw, resized
-from ssl3d.data.readers.shape import Unreadable, reading
+from ssl3d.data.readers.sampling import resized
 from ssl3d.data.writing import check_name, existing_manifest, name_taken, write_dataset
 
 log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_REPORTS = 10
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,19 @@ class Packed:
 
 
 def pack(
-    workspace: Workspace, source: Path, name: str, settings: PackSettings, overwrite: bool = False
+    workspace: Workspace,
+    source: Path,
+    name: str,
+    settings: PackSettings,
+    overwrite: bool = False,
+    resplit: bool = False,
 ) -> Packed:
-    """Store the folder `source` as the dataset `name`. The bytes depend on its files and `settings` alone."""
+    """Store the folder `source` as the dataset `name`.
+
+    The bytes depend on its files, on `settings`, and unless `resplit` on that name's earlier splits.
+    """
     check_name(name)
+    parse_columns(settings.columns)
     source = source.expanduser().resolve()
     if not source.is_dir():
         raise BadInput(
@@ -52,27 +64,36 @@ def pack(
         )
     layout = recognise(source, list_files(source, [workspace.root, workspace.datasets]), name, settings)
     layout = replace(layout, up=settings.up or layout.up, points=settings.points or layout.points)
-    origin = {"distribution": layout.title, "up": layout.up}
+    origin: dict[str, Any] = {"distribution": layout.title, "up": layout.up}
+    if layout.cube and layout.name == OWN_FILES:
+        origin["cube"] = layout.cube
     # Whether the content is the same shows only at the end. Another origin shows now.
     if (taken := existing_manifest(workspace, name, overwrite)) and taken.origin != origin and not overwrite:
         raise name_taken(name)
     log.info("Recognised %s, in %s.", layout.title, counted(len(layout.entries), "file"))
 
-    workspace.datasets.mkdir(parents=True, exist_ok=True)
-    # The file has no name, so not even a kill leaves it behind.
-    with tempfile.TemporaryFile(dir=workspace.datasets) as file:
-        spool = Spool(file)
-        notes = [*layout.notes, *_sample_all(layout, settings, spool)]
-        if not (records := spool.records):
-            raise BadInput(" ".join([f"{source} gives no clouds.", *notes]))
-        if unsplit := [record for record in records if not record.split]:
-            assign_splits(unsplit, settings.test_fraction, settings.seed)
-            if held_out := sum(record.split == "test" for record in unsplit):
-                notes.append(f"Held out {held_out:,} of {len(unsplit):,} shapes for test, at random.")
+    keys = file_keys(layout, settings.seed)
+    with Spool.open(workspace.cache / "packing" / name, set(keys)) as spool:
+        records, notes = read_all(layout, keys, settings, spool)
+        notes = [*layout.notes, *notes]
+        if not records:
+            remedy = ["Change --cube or --points."] if layout.cube else []
+            raise BadInput(" ".join([f"{source} gives no clouds.", *notes, *remedy]))
+        earlier = [] if resplit else earlier_placements(workspace, name)
+        notes += _split([record for record in records if not record.split], earlier, settings)
         splits = shuffled_splits(records, settings.seed)
         # The median, so that one sparse file does not thin out all the others, nor a dense one pad them.
         points = layout.points or median_high(record.points for record in records)
-        lacking = {field for record in records for field in record.lacking}
+        lacking = {field for field in OPTIONAL_PER_POINT if any(field not in each.fields for each in records)}
+        # Packing the same files again finds or repairs a dataset, even one that keeps less of them.
+        same = taken if not overwrite else None
+        if same and (more := {"normals", "intensity"} - lacking - set(same.fields)):
+            notes.append(f"The files also have {' and '.join(sorted(more))}, which --replace stores.")
+            lacking |= more
+        if not layout.classes and "parts" not in lacking and (not same or same.classes):
+            layout = replace(layout, classes=["all"])  # Parts are always those of a class.
+            for record in records:
+                record.label = 0
         stored = partial(_stored, spool=spool, points=points, lacking=lacking)
         info = write_dataset(
             workspace,
@@ -84,47 +105,30 @@ def pack(
             command=["data", "pack", str(source), *settings.replace(layout=layout.name).options()],
             replace=overwrite,
         )
+        save_placements(workspace, name, earlier, records)
+        if layout.name != OWN_FILES:  # No files will be added to a published dataset.
+            spool.clear()
     return Packed(info, [*notes, *account(layout, splits, info)])
 
 
-def _sample_all(layout: Layout, settings: PackSettings, spool: Spool) -> list[str]:
-    """Fill `spool`, and say what was skipped or dropped."""
-    findings, reported = Findings(), time.monotonic()
-    sample = partial(_sample, layout=replace(layout, entries=()), seed=settings.seed)
-    workers = 1 if layout.archives else count_workers(entry.path for entry in layout.entries)
-    for record, cloud, found in map_in_order(sample, layout.entries, workers):
-        findings.add(found)
-        if record:
-            spool.add(record, cloud)
-        if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
-            log.info("Read %s so far.", counted(len(spool.records), "shape"))
-            reported = time.monotonic()
-    findings.check(settings.skip_bad, any_usable=bool(spool.records))
-    return findings.notes()
-
-
-def _sample(
-    entry: SourceFile, layout: Layout, seed: int
-) -> Iterator[tuple[SpooledCloud | None, Cloud, Findings]]:
-    try:
-        with reading(entry.path):
-            for item in entry.read(entry.path):
-                _check_labels(item, layout)
-                cloud = draw(item.shape, layout.up, seed, keep_order=layout.keep_order)
-                yield SpooledCloud.of(item, cloud), cloud, Findings.of(item.shape)
-    except Unreadable as error:
-        yield None, {}, Findings([str(error)])
-
-
-def _check_labels(item: Item, layout: Layout) -> None:
-    if item.label is None:
-        return
-    if not 0 <= item.label < len(layout.classes):
-        raise BadInput(f"it has the label {item.label}, and {layout.title} has {len(layout.classes)} classes")
-    if layout.class_parts:
-        first, last = min(own := layout.class_parts[item.label]), max(own)
-        if item.shape.parts is None or not first <= item.shape.parts.min() <= item.shape.parts.max() <= last:
-            raise BadInput(f"the parts of this {layout.classes[item.label]} must be {first} to {last}")
+def _split(
+    records: Sequence[SpooledCloud], earlier: Sequence[Placement], settings: PackSettings
+) -> list[str]:
+    """Give each of `records` a split, and say how."""
+    keep_splits(records, earlier)
+    new, notes = [record for record in records if not record.split], []
+    assign_splits(records, settings.test_fraction, settings.seed)
+    if kept := len(records) - len(new):
+        notes.append(f"Kept {counted(kept, 'shape')} in the split of an earlier pack. --resplit draws anew.")
+    if held_out := sum(record.split == "test" for record in new):
+        notes.append(
+            f"Held out {held_out:,} of {len(new):,} {'new ' * bool(kept)}shapes for test, at random."
+        )
+    elif (
+        records and settings.test_fraction and all(record.split != "test" for record in records) and not kept
+    ):
+        notes.append("Held out nothing for test, since no class has two shapes that are not copies.")
+    return notes
 
 
 def _stored(record: SpooledCloud, spool: Spool, points: int, lacking: set[str]) -> dict[str, Any]:

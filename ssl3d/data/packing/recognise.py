@@ -8,8 +8,8 @@ from pathlib import Path
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.data.info import DISTRIBUTIONS
 from ssl3d.data.packing import modelnet, scannet, scanobjectnn, shapenet, shapenetpart
-from ssl3d.data.packing.layout import Layout
-from ssl3d.data.packing.own import OWN_FILES, own_files
+from ssl3d.data.packing.layout import OWN_FILES, Layout
+from ssl3d.data.packing.own import own_files
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.readers.folders import is_shape
 
@@ -22,7 +22,7 @@ def recognise(source: Path, files: Sequence[Path], name: str, settings: PackSett
         raise unknown("layout", settings.layout, [OWN_FILES, *USUAL_NAMES])
     found = [] if settings.layout == OWN_FILES else _find_known(files, settings)
     if not found and settings.layout in (None, OWN_FILES):
-        return own_files(source, files, with_classes=not settings.no_classes)
+        return own_files(source, files, settings)
     wanted = settings.layout or (name if name in USUAL_NAMES else None)
     chosen = [layout for layout in found if wanted in (None, layout.name)]
     # ModelNet40's text download also lists the ten classes of ModelNet10, which is taken only on request.
@@ -31,6 +31,9 @@ def recognise(source: Path, files: Sequence[Path], name: str, settings: PackSett
     roots = {layout.root for layout in found}
     beside = [] if wanted else [path for path in files if is_shape(path) and roots.isdisjoint(path.parents)]
     if len(chosen) == 1 and not beside:
+        if settings.columns or (settings.cube and not chosen[0].cube):
+            option = "--columns" if settings.columns else "--cube"
+            raise BadInput(f"{option} does not apply to {chosen[0].title}. Drop it, or add --layout files.")
         return chosen[0]
     problem = "holds several datasets" if chosen else f"does not hold {wanted}"
     choices = [
@@ -57,7 +60,7 @@ def _find_known(files: Sequence[Path], settings: PackSettings) -> list[Layout]:
         shapenetpart.hdf5,
         shapenetpart.text,
         shapenetpart.densepoint,
-        partial(scannet.cubes, edge=settings.cube, points=settings.points or scannet.POINTS),
+        partial(scannet.cubes, edge=settings.cube or scannet.EDGE, points=settings.points or scannet.POINTS),
     )
     found: dict[tuple[Path, str], Layout] = {}
     for recogniser in recognisers:

@@ -12,12 +12,12 @@ from ssl3d.core.wording import counted
 from ssl3d.data.packing.layout import Item, Layout, SourceFile, find, read_list
 from ssl3d.data.readers import read_shape
 
-POINTS = 4096
+EDGE, POINTS = 2.0, 4096
 _STRUCTURE = {"wall": 1, "floor": 2, "blinds": 13, "ceiling": 22}  # NYU40 ids
 
 
 def cubes(files: Sequence[Path], edge: float, points: int) -> Iterator[Layout]:
-    """Cubes with an edge of `edge` metres that hold at least `points` points."""
+    """Recognise ScanNet, for cubes with an edge of `edge` metres that hold at least `points` points."""
     scans: set[str] = set()
     labelled: dict[str, Path] = {}
     for folder, matches in find(files, r"(scene\d{4}_\d\d)_vh_clean_2(\.labels)?\.ply"):
@@ -34,7 +34,8 @@ def cubes(files: Sequence[Path], edge: float, points: int) -> Iterator[Layout]:
     entries = [
         SourceFile(
             folder / f"{scan}_vh_clean_2.ply",
-            partial(_cut, scan=scan, split=splits.get(scan), edge=edge, points=points),
+            partial(_read_furniture, scan=scan, split=splits.get(scan)),
+            companions=[folder / f"{scan}_vh_clean_2.labels.ply"],
         )
         for scan, folder in sorted(labelled.items())
     ]
@@ -45,18 +46,15 @@ def cubes(files: Sequence[Path], edge: float, points: int) -> Iterator[Layout]:
     if unlabelled := len(scans) - len(labelled):
         notes.append(f"Left out {counted(unlabelled, 'scan')} without a labels file.")
     root = Path(os.path.commonpath([folder.parent.parent for folder in labelled.values()]))
-    yield Layout("scannet", "ScanNet", root, entries, up="z", points=points, notes=notes)
+    yield Layout("scannet", "ScanNet", root, entries, up="z", points=points, cube=edge, notes=notes)
 
 
-def _cut(path: Path, scan: str, split: str | None, edge: float, points: int) -> Iterator[Item]:
+def _read_furniture(path: Path, scan: str, split: str | None) -> list[Item]:
     # The colours of the labels file are a palette, so only its labels are used.
-    room, labels = read_shape(path), read_shape(path.with_suffix(".labels.ply")).parts
+    room = read_shape(path, published=True)
+    labels = read_shape(path.with_suffix(".labels.ply"), published=True).parts
     if labels is None or len(labels) != len(room.points):
         raise BadInput("its labels file does not have a label for each of its vertices")
     furniture = room.select(~np.isin(labels, list(_STRUCTURE.values())))
-    cells = ((furniture.points - furniture.points.min(0, initial=np.inf)) // edge).astype(int)
-    corners, owners, sizes = np.unique(cells, axis=0, return_inverse=True, return_counts=True)
-    for cube in np.flatnonzero(sizes >= points):
-        name = "{}/{}_{}_{}".format(scan, *corners[cube])
-        # scene0000_00 and scene0000_01 are scans of one room.
-        yield Item(name, furniture.select(owners == cube), split=split, family=scan.partition("_")[0])
+    # scene0000_00 and scene0000_01 are scans of one room.
+    return [Item(scan, furniture, split=split, family=scan.partition("_")[0])]

@@ -16,7 +16,8 @@ class PackSettings(Settings):
     test_fraction: float = Field(0.2, ge=0, lt=1)
     seed: int = 0
     no_classes: bool = False
-    cube: float = Field(2.0, ge=0.01)
+    cube: float | None = Field(None, gt=0, allow_inf_nan=False)
+    columns: str | None = None
     skip_bad: bool = False
 
     def options(self) -> list[str]:

@@ -24,7 +24,7 @@ SYNSETS = dict(zip(_TABLE.split()[::2], _TABLE.split()[1::2], strict=True))
 
 def shapenet55(files: Sequence[Path]) -> Iterator[Layout]:
     labels = {synset: label for label, synset in enumerate(SYNSETS)}
-    for folder, matches in find(files, r"\d{8}-[\w-]+\.npy"):
+    for folder, matches in find(files, r"\d{8}-[\w-]*\.npy"):
         if not all(path.name[:8] in labels for path in matches):
             continue
         lists = _find_lists(folder)

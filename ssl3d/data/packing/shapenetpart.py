@@ -76,8 +76,7 @@ def _read_splits(files: Sequence[Path]) -> list[tuple[str, str, str]]:
 
 
 def _read_with_normals(path: Path, label: int, split: str) -> list[Item]:
-    table = np.loadtxt(path, usecols=(0, 1, 2, 6), ndmin=2)
-    return [Item(path.stem, cleaned(Shape(table[:, :3], parts=table[:, 3])), label, split)]
+    return [Item(path.stem, read_shape(path, "x,y,z,nx,ny,nz,part", published=True), label, split)]
 
 
 def _read_pts_and_seg(path: Path, label: int, split: str) -> list[Item]:
@@ -87,7 +86,8 @@ def _read_pts_and_seg(path: Path, label: int, split: str) -> list[Item]:
         if len(local) != len(points):
             raise BadInput(f"it has {len(local):,} labels for {len(points):,} points")
     # These labels count from 1 within the category.
-    return [Item(path.stem, cleaned(Shape(points, parts=CLASS_PARTS[label][0] + local - 1)), label, split)]
+    shape = cleaned(Shape(points, parts=CLASS_PARTS[label][0] + local - 1), published=True)
+    return [Item(path.stem, shape, label, split)]
 
 
 def densepoint(files: Sequence[Path]) -> Iterator[Layout]:
@@ -108,13 +108,13 @@ def densepoint(files: Sequence[Path]) -> Iterator[Layout]:
 
 def _is_densepoint(path: Path) -> bool:
     with suppress(BadInput), reading(path):
-        rows, properties = read_header(path)[1]["vertex"]
+        rows, properties, _ = read_header(path)[1]["vertex"]
         return properties == _DENSEPOINT_FIELDS and (39_000 < rows < 41_000 or "ply_files" in path.parts)
     return False
 
 
 def _read_densepoint(path: Path, split: str | None) -> list[Item]:
-    shape = read_shape(path)
+    shape = read_shape(path, published=True)
     if shape.colors is None or shape.parts is None or shape.parts[0] > CLASS_PARTS[-1][-1]:
         raise BadInput("it lacks DensePoint's colours or its part labels 0 to 49")
     label = next(label for label, parts in enumerate(CLASS_PARTS) if shape.parts[0] in parts)

@@ -8,53 +8,79 @@ from pathlib import Path
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.columns import from_records, from_unnamed
-from ssl3d.data.readers.meshes import triangulate
+from ssl3d.data.readers.columns import from_named, from_unnamed
+from ssl3d.data.readers.polygons import with_polygons
 from ssl3d.data.readers.shape import MOST_BYTES, Shape, check_count
 
 _MOST_COLUMNS = 16
-_POINT_KEYS = ("points", "xyz", "vertices", "pos", "coord", "pointcloud")
+_KEYS = {
+    "points": ("points", "xyz", "vertices", "pos", "coord", "coords", "pointcloud"),
+    "colors": ("colors", "colours", "color", "colour", "rgb"),
+    "normals": ("normals", "normal"),
+    "intensity": ("intensity", "strength"),
+    "parts": ("parts", "labels", "label", "segment", "segment20"),
+    "triangles": ("faces", "triangles"),
+}
 
 
-def read_npy(path: Path) -> Shape:
+def companions(path: Path) -> list[Path]:
+    """Return the files that hold the other fields of a `coord.npy`, such as `color.npy` beside it."""
+    if path.suffix != ".npy" or path.stem not in _KEYS["points"]:
+        return []
+    beside = (path.with_stem(key) for field, keys in _KEYS.items() if field != "points" for key in keys)
+    return list(filter(Path.exists, beside))
+
+
+def read_npy(path: Path, names: list[str]) -> Shape:
     # Mapping compares the size that the header claims with the file's, before anything is allocated.
-    return _from_array(np.asarray(np.lib.format.open_memmap(path, "r")))
+    arrays = {
+        file.stem: np.asarray(np.lib.format.open_memmap(file, "r")) for file in [path, *companions(path)]
+    }
+    return _from_arrays(arrays if len(arrays) > 1 else {"points": arrays[path.stem]}, names)
 
 
-def read_npz(path: Path) -> Shape:
+def read_npz(path: Path, names: list[str]) -> Shape:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
             raise BadInput(f"it unpacks to more than the limit of {MOST_BYTES >> 30} GiB; thin it out")
     with np.load(path) as arrays:
-        points = _first_of(arrays, *_POINT_KEYS, *(arrays if len(arrays) == 1 else ()))
-        if points is None:
-            raise BadInput(f"none of its arrays ({', '.join(arrays)}) is named 'points'; rename one")
-        shape = _from_array(points)
-        colors = _first_of(arrays, "colors", "colours", "color", "rgb")
-        parts = _first_of(arrays, "parts", "labels")
-        faces = _first_of(arrays, "faces", "triangles")
-    count = len(shape.points)
-    if colors is not None and colors.shape in ((count, 3), (count, 4)):
-        shape = replace(shape, colors=colors[:, :3])
-    if parts is not None and parts.shape == (count,) and parts.dtype.kind in "iuf":
-        shape = replace(shape, parts=parts)
-    return shape if faces is None else replace(shape, triangles=triangulate(faces))
+        return _from_arrays(arrays if len(arrays) != 1 else {"points": arrays[arrays.files[0]]}, names)
 
 
-def _first_of(arrays: Mapping[str, np.ndarray], *keys: str) -> np.ndarray | None:
-    return next((arrays[key] for key in keys if key in arrays), None)
+def _from_arrays(arrays: Mapping[str, np.ndarray], names: list[str]) -> Shape:
+    keys = {field: key for field, options in _KEYS.items() for key in options[::-1] if key in arrays}
+    if "points" not in keys:
+        raise BadInput(f"none of its arrays ({', '.join(arrays)}) is named 'points'; rename one")
+    shape, unused = _from_array(arrays[keys["points"]], names), set(arrays) - {keys.pop("points")}
+    for field, key in keys.items():
+        values, count = arrays[key].squeeze(), len(shape.points)
+        fitting = [(count, 3), (count, 4)] if field in ("colors", "normals") else [(count,)]
+        if field == "triangles":
+            faces = np.atleast_2d(values)
+            shape = with_polygons(shape, faces.ravel(), np.full(len(faces), faces.shape[1]))
+        elif values.shape in fitting and values.dtype.kind in "iuf":
+            shape = replace(shape, **{field: values[:, :3] if values.ndim == 2 else values})  # type: ignore[arg-type]
+        else:
+            continue
+        unused.remove(key)
+    others = [f"these arrays were left out: {', '.join(sorted(unused))[:120]}"] if unused else []
+    return replace(shape, notes=(*shape.notes, *others))
 
 
-def _from_array(array: np.ndarray) -> Shape:
+def _from_array(array: np.ndarray, names: list[str]) -> Shape:
     if array.dtype.names:
         check_count(array.size, "points")
-        return from_records(array.ravel())
+        return from_named(array.dtype.names, [array[name].ravel() for name in array.dtype.names])
     table = array[0] if array.ndim == 3 and len(array) == 1 else array
     if table.ndim == 2 and len(table) in (3, 6) and table.shape[1] > _MOST_COLUMNS:
         table = table.T
-    if table.ndim != 2 or not 3 <= table.shape[1] <= _MOST_COLUMNS or table.dtype.kind not in "iuf":
+    if (
+        table.ndim != 2
+        or not 3 <= table.shape[1] <= max(_MOST_COLUMNS, len(names))
+        or table.dtype.kind not in "iuf"
+    ):
         raise BadInput(
             f"it holds {array.dtype} of shape {array.shape}; save one cloud a file, as (N, 3) numbers"
         )
     check_count(len(table), "points")
-    return from_unnamed(table)
+    return from_named(names, list(table.T)) if names else from_unnamed(table)

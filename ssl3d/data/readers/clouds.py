@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.wording import counted
+from ssl3d.data.readers.columns import parse_columns
 from ssl3d.data.readers.folders import find_shapes, plain_name
 from ssl3d.data.readers.formats import read_shape
 from ssl3d.data.readers.parallel import count_workers, map_in_order
-from ssl3d.data.readers.sampling import Cloud, check_up, sample_cloud
+from ssl3d.data.readers.sampling import MOST_POINTS, Cloud, check_up, draw, resized, without_strays
 from ssl3d.data.readers.shape import Shape, Unreadable, reading
 
 log = logging.getLogger(__name__)
@@ -24,16 +25,18 @@ class Findings:
 
     unreadable: list[str] = field(default_factory=list)
     dropped: int = 0
-    doubts: Counter[str] = field(default_factory=Counter)
+    strays: int = 0
+    remarks: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, shape: Shape) -> "Findings":
-        return cls(dropped=shape.dropped, doubts=Counter([shape.doubt] if shape.doubt else []))
+    def of(cls, shape: Shape, kept: Shape) -> "Findings":
+        return cls([], shape.dropped, len(shape.points) - len(kept.points), list(shape.notes))
 
     def add(self, other: "Findings") -> None:
         self.unreadable += map(plain_name, other.unreadable)
         self.dropped += other.dropped
-        self.doubts += other.doubts
+        self.strays += other.strays
+        self.remarks += other.remarks
 
     def check(self, skip_bad: bool, any_usable: bool) -> None:
         """Refuse all unreadable files together, unless the user chose to go on without them."""
@@ -45,8 +48,14 @@ class Findings:
     def notes(self) -> list[str]:
         notes = [f"Skipped {problem}." for problem in self.unreadable]
         if self.dropped:
-            notes.append(f"Dropped {counted(self.dropped, 'point')} with a NaN or missing coordinate.")
-        return notes + [f"In {counted(count, 'file')}, {doubt}." for doubt, count in self.doubts.items()]
+            notes.append(
+                f"Dropped {counted(self.dropped, 'point')} without a return: NaN, missing or (0, 0, 0)."
+            )
+        if self.strays:
+            notes.append(f"Dropped {counted(self.strays, 'stray point')} far from the rest.")
+        return notes + [
+            f"In {counted(count, 'file')}, {remark}." for remark, count in Counter(self.remarks).items()
+        ]
 
 
 def load_clouds(
@@ -55,18 +64,20 @@ def load_clouds(
     up: str = "y",
     seed: int = 0,
     *,
+    columns: str | None = None,
     skip_bad: bool = False,
     ignore: Iterable[Path] = (),
 ) -> Iterator[tuple[str, Cloud]]:
-    """The path and the cloud of each file in or below `paths`, except those in or below `ignore`.
+    """Yield the path and the cloud of each file in or below `paths`, except those in or below `ignore`.
 
     A cloud is the first `points` of what `data pack` stores for its file, whatever that file's name or
     neighbours. After an unreadable file nothing more is yielded, and one error lists all such files.
     """
     check_up(up)
+    parse_columns(columns)
     files = find_shapes(paths, ignore)
     findings, any_usable = Findings(), False
-    load = partial(_load, points=points, up=up, seed=seed)
+    load = partial(_load, points=points, up=up, seed=seed, columns=columns)
     for path, cloud, found in map_in_order(load, files, count_workers(files)):
         findings.add(found)
         any_usable |= bool(cloud)
@@ -77,10 +88,13 @@ def load_clouds(
         log.warning("%s", note)
 
 
-def _load(path: Path, points: int, up: str, seed: int) -> list[tuple[Path, Cloud, Findings]]:
+def _load(
+    path: Path, points: int, up: str, seed: int, columns: str | None
+) -> list[tuple[Path, Cloud, Findings]]:
     try:
         with reading(path):
-            shape = read_shape(path)
-            return [(path, sample_cloud(shape, points, up, seed), Findings.of(shape))]
+            kept = without_strays(shape := read_shape(path, columns))
+            cloud = resized(draw(kept, up, seed, max(points, MOST_POINTS)), points)
+            return [(path, cloud, Findings.of(shape, kept))]
     except Unreadable as error:
         return [(path, {}, Findings([str(error)]))]

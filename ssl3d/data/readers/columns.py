@@ -1,85 +1,126 @@
-"""Which columns of a table or an array are coordinates, colours and part labels."""
+"""What the columns of a table, an array or a file's records mean."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.shape import Shape, are_bytes
+from ssl3d.data.readers.shape import Shape
 
-_AXIS = "(?:points?|pos|position|coord|coordinate)?{}(?:coord|coordinate|pos|[mc]?m|ft)?"
+NAME_THEM = "name its columns with --columns, such as --columns id,x,y,z,r,g,b"
+_AXIS = "(?:points?|pos|position|coord|coordinate|cartesian)?{0}(?:coord|coordinate|pos|[mc]?m|ft)?"
+_AXIS += "|points(?:m?xyz)?{1}|xyz{1}|"
 _SPELLINGS = {
-    "x": _AXIS.format("x") + "|points0|east|easting",
-    "y": _AXIS.format("y") + "|points1|north|northing",
-    "z": _AXIS.format("z") + "|points2|elev|elevation|height",
-    "red": "r|(?:diffuse)?red",
-    "green": "g|(?:diffuse)?green",
-    "blue": "b|(?:diffuse)?blue",
-    "part": "(?:scalar)?(?:label|part)",
+    "x": _AXIS.format("x", 0) + "east|easting",
+    "y": _AXIS.format("y", 1) + "north|northing",
+    "z": _AXIS.format("z", 2) + "elev|elevation|height",
+    **{
+        hue: f"{hue[0]}f?|(?:diffuse|colou?r)?{hue}|(?:rgba?|colou?rs?)[{hue[0]}{i}]"
+        for i, hue in enumerate(("red", "green", "blue"))
+    },
+    **{f"n{axis}": f"n{axis}|(?:nor)?norm(?:als?)?[{axis}{i}]" for i, axis in enumerate("xyz")},
+    **{f"fdc{i}": f"fdc{i}" for i in range(3)},
+    "packed": "rgba?",
+    "intensity": "i|intensity|intensities|reflectance|reflectivity|remission",
+    "part": "labels?|parts?|segment|class|classification|semantic(?:label)?",
 }
-_ROWS_TO_JUDGE = 10_000
+_SH_CONSTANT = 0.28209479177387814
+"""The first spherical harmonic, by which a Gaussian splat's `f_dc` gives its colour."""
 
 
-def find_roles(names: list[str] | tuple[str, ...]) -> dict[str, int]:
-    """Where the columns that matter stand among `names`. The plainest spelling wins: z over height."""
-    plain = [re.sub(r"[\W_]", "", name.lower()) for name in names]
+@lru_cache(64)
+def find_roles(names: tuple[str, ...]) -> dict[str, int]:
+    """Return where the columns that matter stand among `names`. The plainest spelling wins: z over height."""
+    plain = [re.sub(r"^scalar|\(.*?\)|\[.*?\]|[\W_]", "", name.lower()) for name in names]
     roles = {}
     for role, spelling in _SPELLINGS.items():
         if matches := [name for name in plain if re.fullmatch(spelling, name)]:
-            roles[role] = plain.index(min(matches, key=len))
+            roles[role] = plain.index(min(matches, key=lambda name: (name != "label", len(name))))
     return roles
 
 
-def from_roles(columns: Mapping[str, np.ndarray]) -> Shape:
-    """The shape in columns that are keyed by their roles."""
-    if not columns.keys() >= set("xyz"):
-        raise BadInput("it has no fields x, y and z")
-    channels = [columns[role] for role in ("red", "green", "blue") if role in columns]
-    return Shape(
-        np.stack([columns[axis] for axis in "xyz"], 1, dtype=np.float64),
-        colors=np.stack(channels, 1) if len(channels) == 3 else None,
-        parts=columns.get("part"),
-    )
+def has_axes(names: Sequence[str]) -> bool:
+    return find_roles(tuple(names)).keys() >= set("xyz")
 
 
-def from_records(records: np.ndarray) -> Shape:
-    """The shape in a structured array."""
-    names = records.dtype.names or ()
-    return from_roles({role: records[names[column]] for role, column in find_roles(names).items()})
+def parse_columns(columns: str | None) -> list[str]:
+    """Return the names in the value of `--columns`."""
+    names = [name.strip() for name in columns.split(",")] if columns else []
+    if columns and not has_axes(names):
+        raise BadInput(
+            f"--columns {columns} must name x, y and z, as in id,x,y,z,r,g,b,nx,ny,nz,intensity,label."
+        )
+    return names
 
 
-def from_unnamed(table: np.ndarray, color_column: int | None = None) -> Shape:
-    """The shape in columns without names: perhaps a point number, then x, y, z, then anything.
+def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
+    """Return the shape in `columns`, each (N,), of which the first have `names`."""
+    if not has_axes(names):
+        raise BadInput(f"its fields ({', '.join(names)[:80]}) have no x, y and z")
+    if len(names) > len(columns):
+        raise BadInput(f"{len(names)} columns are named, but its rows have {len(columns)}")
+    roles, unused = find_roles(tuple(names)), dict(enumerate(names))
 
-    Colours are told from normals and the like by their values. `color_column` says where the format has them.
-    """
-    if table.shape[1] > 3 and len(table) > 3 and _are_point_numbers(table[:, 0]):
-        table = table[:, 1:]
-    starts = _color_starts(table[:: 1 + len(table) // _ROWS_TO_JUDGE]) if table.shape[1] >= 6 else []
-    if color_column in starts:
-        starts = [color_column]
-    if len(starts) > 1:
-        return Shape(table[:, :3], doubt="several columns could be the colours; name them in a header row")
-    return Shape(table[:, :3], colors=table[:, starts[0] : starts[0] + 3] if starts else None)
+    def take(*wanted: str) -> np.ndarray | None:
+        places = [roles.get(role, -1) for role in wanted]
+        if not all(place in unused and columns[place].dtype.kind in "iuf" for place in places):
+            return None
+        for place in places:
+            del unused[place]
+        return (
+            np.stack([columns[place] for place in places], 1) if places[1:] else np.array(columns[places[0]])
+        )
+
+    points, colors, normals = take("x", "y", "z"), take("red", "green", "blue"), take("nx", "ny", "nz")
+    if colors is None and (splat := take("fdc0", "fdc1", "fdc2")) is not None:
+        colors = (0.5 + _SH_CONSTANT * splat).clip(0, 1)
+    if colors is None and (packed := take("packed")) is not None:
+        bits = packed.view(np.uint32) if packed.dtype == np.float32 else packed.astype(np.uint32)
+        colors = np.stack([bits >> shift for shift in (16, 8, 0)], 1).astype(np.uint8)
+    if points is None:
+        raise BadInput("its x, y and z are not numbers")
+    normals = normals if normals is not None and normals.any() else None  # Splats hold zeros there.
+    shape = Shape(points, colors=colors, normals=normals, parts=take("part"), intensity=take("intensity"))
+    others = ", ".join(name for name in unused.values() if name.strip("_"))
+    return replace(shape, notes=(f"these fields were left out: {others[:120]}",) if others else ())
 
 
-def _are_point_numbers(column: np.ndarray) -> bool:
-    return bool((column[1:] > column[:-1]).all() and (column == column.round()).all())
-
-
-def _color_starts(table: np.ndarray) -> list[int]:
-    table = table[np.isfinite(table[:, :3]).all(1)]
-    triples = {start: table[:, start : start + 3] for start in range(3, table.shape[1] - 2)}
-    normals = [start for start, triple in triples.items() if start % 3 == 0 and _are_normals(triple)]
-    return [
-        start
-        for start, triple in triples.items()
-        if all(abs(start - normal) >= 3 for normal in normals)
-        and (are_bytes(triple) or ((triple >= 0) & (triple <= 1)).all())
-    ]
+def from_unnamed(table: np.ndarray) -> Shape:
+    """Return the shape in columns without names: x, y, z, then perhaps normals and colours."""
+    width = table.shape[1]
+    if width == 3:
+        return Shape(table)
+    rows = table[:: 1 + len(table) // 10_000].astype(float)
+    rows = rows[np.isfinite(rows[:, :3]).all(1)]
+    whole = (rows % 1 == 0).all(0)
+    if len(rows) > 3 and whole[0] and ((np.diff(rows[:, 0]) > 0).all() or not whole[1:4].any()):
+        raise BadInput(f"its first column may be x or a point number; {NAME_THEM}")
+    names, notes = ["x", "y", "z"] + [""] * (width - 3), []
+    for kind, roles, fits in (("normals", "nx ny nz", _are_normals), ("colours", "r g b", _are_colors)):
+        free = [start for start in range(3, width - 2) if not any(names[start : start + 3])]
+        if len(starts := [start for start in free if fits(rows[:, start : start + 3])]) == 1:
+            names[starts[0] : starts[0] + 3] = roles.split()
+            notes.append(f"columns {starts[0] + 1} to {starts[0] + 3} have no names and were taken as {kind}")
+    if unused := ", ".join(str(place) for place, name in enumerate(names, 1) if not name):
+        notes.append(f"columns without a name ({unused}) were left out; --columns names them")
+    return replace(from_named(names, list(table.T)), notes=tuple(notes))
 
 
 def _are_normals(triple: np.ndarray) -> bool:
-    lengths = np.linalg.norm(triple.astype(float), axis=1)
-    return not ((lengths > 0) & (abs(lengths - 1) > 0.02)).any()
+    lengths = np.linalg.norm(triple, axis=1)
+    return bool((lengths > 0).any() and (abs(lengths[lengths > 0] - 1) < 0.02).all())
+
+
+def _are_colors(triple: np.ndarray) -> bool:
+    """Tell whether these are bytes, or 255ths, and none is a code like a return number, a ring or a class."""
+    levels = triple * 255 if triple.max(initial=0) <= 1 else triple
+    if not len(levels) or not (abs(levels - levels.round().clip(0, 255)) < 0.13).all():
+        return False
+    distinct = [len(np.unique(channel)) for channel in levels.T]
+    small = levels.max(0) < 32
+    return not (
+        small.all() or (small & (levels.min(0) > 0)).any() or min(distinct) <= min(32, max(distinct) / 3)
+    )

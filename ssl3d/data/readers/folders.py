@@ -3,20 +3,29 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.arrays import companions
 from ssl3d.data.readers.formats import READERS, UNSUPPORTED
+from ssl3d.data.readers.shape import reading
+from ssl3d.data.readers.text import read_words
 
 _HIDDEN = (".", "__MACOSX", "~$")
-_PROSE = re.compile(
-    r"(read_?me|licen[cs]e|copying|notice|notes|changelog|credits|authors|citation)\.txt", re.IGNORECASE
+_ABOUT = "poses?|(in|ex)trinsics?|calib(ration)?|transforms?|traj(ectory)?|odometry|time(stamp)?s|meta(data)?"
+_PROSE = "read_?me|licen[cs]e|copying|notice|notes|changelog|credits|authors|citation"
+_SIDE_FILE = re.compile(
+    rf"(?i)(({_PROSE})\.txt|(camera_?)?({_ABOUT}|cameras|labels|classes)\.(txt|csv|np[yz]))"
 )
+_SIDE_OF = re.compile(rf"(?i)(.+)[._-]({_ABOUT}|labels?|seg|normals?|colou?rs?|rgb)\.(txt|csv|np[yz])")
 
 
 def list_files(folder: Path, ignore: Iterable[Path] = ()) -> list[Path]:
-    """The visible files below `folder`, in an order that is the same on every file system."""
+    """Return the visible files below `folder`, in an order that is the same on every file system."""
     ignored = {path.resolve() for path in ignore}
     ignored_names = {path.name for path in ignored}
 
@@ -42,13 +51,34 @@ def _order(name: str) -> tuple[str, str]:
 
 
 def plain_name(name: str) -> str:
-    """A file name as valid text, with accents spelt one way. macOS stores them decomposed."""
+    """Return a file name as valid text, with accents spelt one way. macOS stores them decomposed."""
     return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
 
 
 def is_shape(path: Path) -> bool:
     suffix = path.suffix.lower()
-    return (suffix in READERS or suffix in UNSUPPORTED) and not _PROSE.fullmatch(path.name)
+    return (suffix in READERS or suffix in UNSUPPORTED) and not _SIDE_FILE.fullmatch(path.name)
+
+
+def shapes_among(files: Sequence[Path]) -> list[Path]:
+    """Return the files that are shapes, without those that describe one: poses, intrinsics, `color.npy`."""
+    shapes = list(filter(is_shape, files))
+    stems = {(path.parent, re.sub(r"(?i)[._-](points|xyz|coords?)$", "", path.stem)) for path in shapes}
+    sides = {
+        path for path in shapes if (of := _SIDE_OF.fullmatch(path.name)) and (path.parent, of[1]) in stems
+    }
+    for path in shapes:  # A folder that holds one shape as arrays may have others, such as instance.npy.
+        sides |= set(path.parent.glob("*.npy")) - {path} if companions(path) else set()
+    return [path for path in shapes if path not in sides and not _is_matrix(path)]
+
+
+def _is_matrix(path: Path) -> bool:
+    with suppress(BadInput), reading(path):
+        if path.suffix.lower() in (".txt", ".csv", ".npy") and path.stat().st_size <= 1024:
+            rows = (" ".join(words).replace(",", " ").split() for words in read_words(path))
+            matrix = np.load(path, "r") if path.suffix.lower() == ".npy" else np.array(list(rows), float)
+            return matrix.shape in ((3, 3), (3, 4), (4, 4))
+    return False
 
 
 def no_shapes(folder: Path) -> BadInput:
@@ -56,12 +86,12 @@ def no_shapes(folder: Path) -> BadInput:
 
 
 def find_shapes(paths: Iterable[Path | str], ignore: Iterable[Path] = ()) -> list[Path]:
-    """The given files, and the shapes below the given folders, each once."""
+    """Return the given files, and the shapes below the given folders, each once."""
     found, ignore = [], list(ignore)
     for path in map(Path, paths):
         if not path.exists():
             raise BadInput(f"There is no file or folder {path}.")
-        shapes = list(filter(is_shape, list_files(path, ignore))) if path.is_dir() else [path]
+        shapes = shapes_among(list_files(path, ignore)) if path.is_dir() else [path]
         if not shapes:
             raise no_shapes(path)
         found += shapes

@@ -1,17 +1,14 @@
 """Reading many files on several cores, with results in order and bounded memory."""
 
-import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
-
-import torch
 
 from ssl3d.core.errors import WorkFailed
 from ssl3d.data.workers import most_workers
@@ -19,75 +16,54 @@ from ssl3d.data.workers import most_workers
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_BYTES_A_WORKER = 16 * 2**20
-"""Less work than this does not pay for a process."""
-_BYTES_AT_ONCE = 2 * 2**30
+_MOST_WORKERS = 8
+"""Each imports torch, which takes seconds and a quarter of a gigabyte."""
+_BYTES_A_WORKER, _BYTES_AT_ONCE = 2**27, 2**30
 _SMALLEST_COST = 2**16
 """Sampling a tiny file takes about as long as reading this many bytes."""
+_EXPANSION = {".laz": 10, ".step": 100, ".stp": 100}
 
 
 def count_workers(paths: Iterable[Path]) -> int:
-    """As many as the cores allow and the work repays; fewer where large files would fill memory."""
-    sizes = [max(path.stat().st_size if path.exists() else 0, _SMALLEST_COST) for path in paths]
-    limits = (most_workers(), len(sizes), sum(sizes) // _BYTES_A_WORKER)
-    return max(1, min(*limits, _BYTES_AT_ONCE // max(sizes, default=1)))
+    """Return as many as the cores allow and the work repays; fewer where large files would fill memory."""
+    sizes = (path.stat().st_size * _EXPANSION.get(path.suffix.lower(), 1) for path in paths if path.exists())
+    costs = [max(size, _SMALLEST_COST) for size in sizes]
+    limits = (most_workers(), _MOST_WORKERS, len(costs), sum(costs) // _BYTES_A_WORKER)
+    return max(1, min(*limits, _BYTES_AT_ONCE // max(costs, default=1)))
 
 
 def map_in_order(
     work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job], workers: int
 ) -> Iterator[Result]:
-    """All that `work` yields for each job in turn."""
+    """Yield all that `work` yields for each job in turn."""
     if workers == 1:
-        for job in jobs:
-            yield from work(job)
+        yield from chain.from_iterable(map(work, jobs))
         return
-    size = min(16, 1 + len(jobs) // (16 * workers))
-    # Forked workers start at once, and need no guard in the caller's script.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
-    pending: deque[Future[list[Result]]] = deque()
+    from joblib import Parallel, delayed
+
+    # joblib would run ahead of a slow consumer without limit, so it gets the jobs in rounds.
+    options = {"initializer": _start_worker, "initargs": (os.getpid(),), "idle_worker_timeout": 10}
+    task, size = delayed(lambda job: list(work(job))), 128 * workers
     try:
-        _fork_workers(pool)
-        for first in range(0, len(jobs), size):
-            pending.append(pool.submit(_work_through, work, jobs[first : first + size]))
-            if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
+        with Parallel(workers, "loky", return_as="generator", max_nbytes=None, **options) as pool:
+            for first in range(0, len(jobs), size):
+                # Workers inherit the mask, which leaves Ctrl-C to this process even while they start.
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+                try:
+                    results = pool(map(task, jobs[first : first + size]))
+                finally:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                yield from chain.from_iterable(results)
     except BrokenProcessPool:
         raise WorkFailed(
             "A process that read files was killed. Give it more memory, or fewer cores."
         ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
-def _fork_workers(pool: ProcessPoolExecutor) -> None:
-    """Python loses a Ctrl-C that arrives during a fork, so it is held back until that is over."""
-    if threading.current_thread() is not threading.main_thread():
-        return
-    held = []
-    usual = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
-    try:
-        pool.submit(int)  # The first job forks them all.
-    finally:
-        signal.signal(signal.SIGINT, usual)
-    if held:
-        signal.raise_signal(signal.SIGINT)
+def _start_worker(parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
 
-
-def _work_through(work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job]) -> list[Result]:
-    return [result for job in jobs for result in work(job)]
-
-
-def _start_worker() -> None:
-    """Leave Ctrl-C to the parent, and end with it even if it is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    torch.set_num_threads(1)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    threading.Thread(target=end_with_parent, daemon=True).start()

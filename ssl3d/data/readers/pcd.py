@@ -1,41 +1,55 @@
 """The Point Cloud Library's PCD files."""
 
 import io
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.columns import from_records
+from ssl3d.data.readers.columns import from_named
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
 
 
 def read_pcd(path: Path) -> Shape:
+    """pypcd4 gets a mended header: it knows neither old versions nor field names with brackets."""
     from pypcd4 import MetaData, PointCloud
 
+    header: dict[str, list[str]] = {}
     with path.open("rb") as file:
-        lines = []
-        for line in islice(file, 100):
-            # pypcd4 accepts version 0.7 alone, although the older ones differ only in optional lines.
-            if not line.startswith((b"VERSION", b"#")):
-                lines.append(line.decode("ascii", "replace").strip())
-            if line.startswith(b"DATA"):
+        for line in islice(iter(lambda: file.readline(2**16), b""), 100):
+            key, *words = line.decode("utf-8-sig", "replace").split() or [""]
+            header[key] = words
+            if key == "DATA":
                 break
+        if not all(header.get(key) for key in ("FIELDS", "SIZE", "TYPE", "DATA")):
+            raise BadInput("it has no PCD header with the lines FIELDS, SIZE, TYPE and DATA")
+        fields, text = header["FIELDS"], header["DATA"] == ["ascii"]
+        counts = [int(count) for count in header.get("COUNT", ["1"] * len(fields))]
+        if {len(counts), len(header["SIZE"]), len(header["TYPE"])} != {len(fields)} or sum(counts) > 10_000:
+            raise BadInput("the FIELDS, SIZE, TYPE and COUNT of its header do not fit each other")
+        size = header.get("POINTS") or header["WIDTH"] + header.get("HEIGHT", [])
+        check_count(points := int(np.prod([int(each) for each in size], dtype=object)), "points")
+        names = [
+            field if count == 1 else "_"
+            for field, count in zip(fields, counts, strict=True)
+            for _ in range(count)
+        ]
+        if text:  # It is a table. The declared float32 would round survey coordinates.
+            columns = list(np.loadtxt(io.TextIOWrapper(file, "ascii"), ndmin=2).T)
         else:
-            raise BadInput("it has no PCD header that ends with a DATA line")
-        metadata = MetaData.parse_header(lines)
-        check_count(metadata.points, "points")
-        if metadata.data == "ascii" and metadata.points:
-            # In float64, since survey coordinates are often declared as float32.
-            declared = metadata.build_dtype().descr
-            wide = [(field[0], float if field[0] in ("x", "y", "z") else field[1]) for field in declared]
-            records = np.loadtxt(file, wide, ndmin=1)
-        else:
-            content = io.BytesIO(metadata.compose_header().encode() + file.read())
+            mended = {
+                "fields": [f"f{place}" for place in range(len(fields))],
+                "count": counts,
+                "data": header["DATA"][0],
+            }
+            mended |= {"size": header["SIZE"], "type": header["TYPE"], "points": points, "width": points}
+            content = io.BytesIO(MetaData.model_validate(mended).compose_header().encode() + file.read())
             records = PointCloud.from_fileobj(io.BufferedReader(content)).pc_data
-    check_complete(len(records), metadata.points, "points")
-    shape = from_records(records)
-    packed = [name for name in ("rgb", "rgba") if name in metadata.fields]
-    return replace(shape, colors=PointCloud.decode_rgb(records[packed[0]].copy())) if packed else shape
+            columns = [records[name] for name in records.dtype.names or ()]
+    check_complete(len(columns[0]), points, "points")
+    # In text, a colour of type F is the float with its bits, except from PCL, which writes an opaque integer.
+    for place in (names.index(name) for name in ("rgb", "rgba") if text and name in names):
+        if header["TYPE"][fields.index(names[place])] == "F" and not (columns[place] >= 0xFF000000).all():
+            columns[place] = columns[place].astype(np.float32)
+    return from_named(names, columns)

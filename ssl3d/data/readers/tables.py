@@ -1,87 +1,165 @@
 """Point tables in text, as scanners, scripts and spreadsheets write them."""
 
+import csv
 import re
-from array import array
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.columns import from_roles, from_unnamed
-from ssl3d.data.readers.dialect import Dialect, find_dialect, find_header, split_cells
-from ssl3d.data.readers.shape import Shape, are_bytes, check_complete, check_count, open_text
+from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, has_axes
+from ssl3d.data.readers.shape import MOST_ELEMENTS, Shape, check_complete, check_count
+from ssl3d.data.readers.text import read_lines
 
-_NO_VALUE = {"", "na", "n/a", "#n/a", "null", "none", "-nan(ind)", "1.#qnan", "-1.#ind"}
-_HEAD_LINES = 100
-_LONGEST_LINE = 2**16
-# A dot among decimal commas may group thousands, so it must not parse.
-_DECIMAL_COMMA = str.maketrans(",.", ".!")
+# None is any run of blanks. The comma comes last, since beside another separator it is the decimal mark.
+_SEPARATORS = (";", "\t", "|", None, ",")
+_COMMENT = re.compile(r"\s*(#(?![A-Z/0]{3,}[!?,;\t])|//|%|```)")  # but not a spreadsheet's #N/A
+# Grouped digits and accountants' signs count, so that they are refused by line and not taken for text.
+_NUMBER = re.compile(
+    r"(?i)[-+−(]?(\d+([.,'’\s]\d{3})*([.,]\d+|\.)?|[.,]\d+)([ed][-+]?\d+)?[-)]?|[-+]?(nan|inf)"
+)
+_NO_VALUE = re.compile(r"(?i)|#?n/?a|null|none|-nan\(ind\)|-?1\.#(qnan|ind)0*|#[a-z/0]+[!?]")
+_CONVENTIONS = {
+    (".pts", 4): "x y z intensity",
+    (".pts", 7): "x y z intensity r g b",
+    (".pts", 10): "x y z intensity r g b nx ny nz",
+    (".xyzn", 6): "x y z nx ny nz",
+    (".xyzrgb", 6): "x y z r g b",
+}
 
 
-def read_table(path: Path) -> Shape:
-    with open_text(path) as file:
-        head = [file.readline(_LONGEST_LINE) for _ in range(_HEAD_LINES)]
-    # PTS starts with the number of points, and has x, y, z, intensity, then the colours.
-    is_pts = path.suffix.lower() == ".pts"
-    announced = int(head[0]) if is_pts and head[0].strip().isdecimal() else 0
+def read_table(path: Path, names: list[str]) -> Shape:
+    """Read a table, whose columns have `names`, else its header's, else those of its format's convention."""
+    lines, suffix = read_lines(path), path.suffix.lower()
+    head = list(islice(lines, 200))
+    announced = int(head[0]) if suffix == ".pts" and head[0].strip().isdecimal() else 0
     check_count(announced, "points")
-    dialect = find_dialect(head)
-    roles = find_header(head, dialect)
-    table = _read_columns(path, dialect, list(roles.values()) or dialect.numeric)
-    if len(table) < announced:
-        check_complete(len(table), announced, "points")
-    if roles:
-        return from_roles(dict(zip(roles, table.T, strict=True)))
-    _refuse_split_decimals("".join(head[dialect.start :]), dialect, table)
-    return from_unnamed(table, color_column=4 if is_pts else None)
+    separator, typical = _typical_row(head)
+    header, start = _find_header(head, separator, typical)
+    numeric = [place for place, cell in enumerate(typical) if _NUMBER.fullmatch(cell)]
+    numeric = numeric[head[0].startswith(",0,1,2") :]  # pandas writes its index first.
+    sample = "".join(head[start:])
+    if not names and not has_axes(names := header):
+        _refuse_unclear(header, typical, numeric)
+        names = _CONVENTIONS.get((suffix, len(typical)), "").split()
+    if separator == "," and len(numeric) >= 6 and not re.search('[."]', sample) and len(names) < len(numeric):
+        raise BadInput(f"its commas may separate columns or decimals; use decimal points, or {NAME_THEM}")
+    if names is header and not len(_trimmed(typical)) <= len(names) <= len(typical):
+        raise BadInput(
+            f"its header names {len(names)} columns, but its rows have {len(typical)}; {NAME_THEM}"
+        )
+    # A column of text is never more than left out, whatever its name.
+    roles = find_roles(tuple(names)).items()
+    used = [p for role, p in roles if role in "xyz" or p in numeric] if names else numeric
+    comma = _has_decimal_commas(sample, separator, [typical[place] for place in numeric])
+    columns = _parse(chain(head, lines), start, separator, len(typical), used, comma)
+    if len(columns[0]) < announced:
+        check_complete(len(columns[0]), announced, "points")
+    return from_named(names, columns) if names else from_unnamed(np.stack([columns[p] for p in used], 1))
 
 
-def _refuse_split_decimals(text: str, dialect: Dialect, table: np.ndarray) -> None:
-    """`0,5,1,25,2,75` is three numbers with decimal commas, or six."""
-    whole_numbers = dialect.delimiter == "," and table.shape[1] >= 6 and not re.search('[."]', text)
-    if whole_numbers and (not are_bytes(table[:, 3:6]) or re.search(r",0\d|-0,", text)):
-        raise BadInput("its commas may separate columns or decimals; use decimal points, or add a header row")
+def _cells(line: str, separator: str | None) -> list[str]:
+    line = line.partition(" #")[0].strip("\r\n")
+    cells = next(csv.reader([line], delimiter=separator), []) if separator else line.split()
+    return [cell.strip().strip('"') for cell in cells]
 
 
-def _read_columns(path: Path, dialect: Dialect, columns: list[int]) -> np.ndarray:
-    """NumPy reads an even table quickly. Any other is read row by row, which can name a faulty line."""
-    with open_text(path) as file:
-        lines: Iterator[str] = islice(file, dialect.start, None)
-        if dialect.decimal_comma and dialect.delimiter != ",":
-            lines = (line.translate(_DECIMAL_COMMA) for line in lines)
-        try:
-            table = np.loadtxt(lines, delimiter=dialect.delimiter, quotechar='"', comments=None, ndmin=2)
-            return table if columns == list(range(table.shape[1])) else table[:, columns]
-        except (ValueError, IndexError):
-            file.seek(0)
-            return _read_rows(file, dialect, columns)
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell), default=0)]
 
 
-def _read_rows(lines: Iterator[str], dialect: Dialect, columns: list[int]) -> np.ndarray:
-    above = set(islice(lines, dialect.start))
-    values = array("d")
-    for number, line in enumerate(lines, dialect.start + 1):
-        cells = split_cells(line, dialect.delimiter)
-        # Joined files repeat their header, or their number of points.
-        if not cells or line in above or (above and len(cells) == 1 and cells[0].isdecimal()):
+def _numbers(cells: list[str]) -> int:
+    return sum(1 for cell in cells if _NUMBER.fullmatch(cell))
+
+
+def _typical_row(head: list[str]) -> tuple[str | None, list[str]]:
+    """Return the separator and the cells of a row amid the first lines, away from titles and totals."""
+    filled = [line for line in head if re.search(r"\d", line) and not _COMMENT.match(line)]
+    for line in filled[len(filled) // 2 :] + filled:
+        for separator in _SEPARATORS:
+            if (separator or "") in line and _numbers(cells := _cells(line, separator)) >= 3:
+                return separator, cells
+    raise BadInput("it has no rows of three plain numbers x, y, z")
+
+
+def _find_header(head: list[str], separator: str | None, typical: list[str]) -> tuple[list[str], int]:
+    """Return the columns' names, if a line above the points has any, and the line of the first point."""
+    header, start, width = list[str](), None, len(typical)
+    counting = [str(place) for place in range(width)]  # pandas heads unnamed columns with 0, 1, 2.
+    for index, line in enumerate(head):
+        cells = [] if _COMMENT.match(line) else _cells(line, separator)
+        if index == 0 and cells in (counting, ["", *counting[:-1]]) and "." in "".join(typical):
             continue
-        needed = max(columns) + 1 if dialect.delimiter else dialect.width
-        if len(cells) < needed or any(cells[dialect.width :]):
-            raise BadInput(
-                f"line {number} ('{line.strip()[:40]}') differs from the rows of {dialect.width} values; "
-                "repair or remove it"
-            )
-        values.extend(_read_number(cells[column], dialect, number) for column in columns)
-    return np.frombuffer(values).reshape(-1, len(columns))
+        if cells == typical or (_numbers(cells) >= 2 and len(cells) in (width, _numbers(cells))):
+            start = index if start is None else start
+            if cells == typical:
+                break
+            continue
+        # A header may have a comment mark, a lead-in like `Columns:`, and units in brackets.
+        bare = re.sub(r"^[#/%]*(\s*\w+: )?|\s?(\([^()]*\)|\[[^][]*\])", "", line[:10_000]).strip("\r\n ")
+        names = _trimmed(_cells(bare, separator))
+        names = names if len(names) > 1 else re.split(r"[\s,;]+", bare)
+        if has_axes(names) and (start is None or not has_axes(header)):
+            header, start = names, None
+        elif start is None and not has_axes(header) and all(names[1:]) and not _numbers(names):
+            header = names if cells and len(names) == len(_trimmed(typical)) else header
+    return header, start or 0
 
 
-def _read_number(cell: str, dialect: Dialect, line: int) -> float:
+def _refuse_unclear(header: list[str], typical: list[str], numeric: list[int]) -> None:
+    """Without names, the coordinates are the first three columns, after a point's name if there is one."""
+    if {"lat", "latitude"} & {name.lower() for name in header}:
+        raise BadInput("it holds latitudes and longitudes; project them to metres first")
+    if header and (len(numeric) > 3 or find_roles(tuple(header)).keys() & set("xyz")):
+        raise BadInput(f"its header ({', '.join(header)[:80]}) has no x, y and z; {NAME_THEM}")
+    if any(cell and place not in numeric for place, cell in enumerate(typical[: numeric[2]]) if place):
+        raise BadInput(f"its first columns are not plain numbers; {NAME_THEM}")
+
+
+def _has_decimal_commas(sample: str, separator: str | None, numbers: list[str]) -> bool:
+    found = re.findall(r'(?<=")-?\d+,\d+(?=[eE"])' if separator == "," else r"(?<!\d)\d+,\d+", sample)
+    if not found or "." in "".join(numbers):
+        return False
+    # Where every coordinate has such a comma, both readings give the same shape.
+    grouped = separator != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", number) for number in found)
+    if grouped and len(found) < 3 * len(re.findall(r"\d[^\r\n]*", sample)):
+        raise BadInput(f"'{found[0]}' may be thousands or decimals; save it with decimal points only")
+    return True
+
+
+def _parse(
+    lines: Iterator[str], start: int, separator: str | None, width: int, used: list[int], comma: bool
+) -> list[np.ndarray]:
+    """Return the columns from line `start` on. Those that are not `used` hold no numbers."""
+    above, number, line = {line.strip() for line in islice(lines, start)}, 0, ""
+
+    def rows() -> Iterator[str]:
+        nonlocal number, line
+        for number, line in enumerate(lines, start + 1):  # noqa: B007
+            # Joined files repeat their header, or their number of points.
+            repeated = above and (line.strip() in above or line.strip().isdecimal())
+            if line.strip(' \t\r\n\x1a;,|"') and not repeated and not _COMMENT.match(line):
+                yield line.partition(" #")[0]
+
+    def value(cell: str) -> float:
+        try:  # A point among decimal commas may group thousands, so it must not parse.
+            return float((cell.replace(".", "!").replace(",", ".") if comma else cell).replace("−", "-"))
+        except ValueError:
+            if _NO_VALUE.fullmatch(cell.strip()):
+                return np.nan
+            raise BadInput(f"has '{cell[:40]}'; write a number like -1234{',' if comma else '.'}5") from None
+
+    dtype = [(str(place), float if place in used else "U1") for place in range(width)]
+    converters = {place: value for place in used if place < width}
     try:
-        return float((cell.translate(_DECIMAL_COMMA) if dialect.decimal_comma else cell).replace("−", "-"))
-    except ValueError:
-        if cell.lower() in _NO_VALUE:
-            return np.nan
-        example = "-1234,5" if dialect.decimal_comma else "-1234.5"
-        raise BadInput(f"line {line} has '{cell[:40]}'; write a number like {example}") from None
+        table = np.loadtxt(
+            islice(rows(), MOST_ELEMENTS + 1), dtype, None, separator, converters, quotechar='"', ndmin=1
+        )
+    except ValueError as error:
+        cause = (
+            error.__cause__ or f"('{line.strip()[:40]}') differs from the rows of {width} values; repair it"
+        )
+        raise BadInput(f"line {number} {cause}") from None
+    return [table[name] for name, _ in dtype]

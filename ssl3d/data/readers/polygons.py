@@ -1,0 +1,44 @@
+"""Polygons, cut into triangles that cover their true surface."""
+
+from dataclasses import replace
+
+import mapbox_earcut
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.shape import Shape
+
+
+def with_polygons(shape: Shape, corners: ArrayLike, sizes: ArrayLike) -> Shape:
+    """Return `shape` as a mesh. Each polygon has the next `sizes[i]` of the vertex indices `corners`."""
+    corners, sizes = np.asarray(corners, np.int64), np.asarray(sizes, np.int64)
+    if len(corners) and not 0 <= corners.min() <= corners.max() < len(shape.points):
+        raise BadInput("a face names a vertex that does not exist")
+    starts, triangles = sizes.cumsum() - sizes, [np.empty((0, 3), np.int64)]
+    for size in np.unique(sizes[sizes >= 3]):
+        polygons = corners[starts[sizes == size, None] + np.arange(size)]
+        triangles += [polygons] if size == 3 else _triangulate(polygons, shape.points[polygons].astype(float))
+    return replace(shape, triangles=np.concatenate(triangles))
+
+
+def _triangulate(polygons: np.ndarray, outlines: np.ndarray) -> list[np.ndarray]:
+    """A fan from the first corner covers a polygon, unless one of its triangles faces the other way.
+
+    A polygon that is far from flat has no true surface, and keeps the fan that other tools give it.
+    """
+    outlines = outlines - outlines[:, :1]
+    blades = np.cross(outlines[:, 1:-1], outlines[:, 2:])
+    normals = blades.sum(1)
+    heights = abs(outlines @ normals[..., None]).max((1, 2))
+    is_flat = heights < 0.1 * np.linalg.norm(normals, axis=1) * np.linalg.norm(outlines, axis=2).max(1)
+    folded = is_flat & (blades @ normals[..., None] < 0).any((1, 2))
+    fan = [(0, corner, corner + 1) for corner in range(1, polygons.shape[1] - 1)]
+    triangles = [polygons[~folded][:, fan].reshape(-1, 3)]
+    for polygon, outline, normal in zip(polygons[folded], outlines[folded], normals[folded], strict=True):
+        flat = np.ascontiguousarray(np.delete(outline, abs(normal).argmax(), 1))
+        ears = mapbox_earcut.triangulate_float64(flat, np.array([len(flat)], np.uint32)).reshape(-1, 3)
+        first, second, third = outline[ears.T]
+        facing = np.cross(second - first, third - first).sum(0) @ normal > 0
+        triangles.append(polygon[ears if facing else ears[:, ::-1]])
+    return triangles
