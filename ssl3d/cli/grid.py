@@ -213,14 +213,17 @@ def forget(
     ablation: Annotated[str, typer.Option(metavar="NAME_OR_FILE", help="The study to take them out of.")],
     ids: Annotated[list[str] | None, typer.Argument(help="Ids of runs or evaluations, or prefixes.")] = None,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="The runs with those values. Can be repeated.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B", help="The runs with those values, or with evaluation=NAME those scores."
+        ),
     ] = None,
     outdated: Annotated[
         bool, typer.Option("--outdated", help="The runs and scores of earlier code or data.")
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="The whole study.")] = False,
 ) -> Reply:
-    """Take runs out of an ablation's report and MLflow experiment. Their files stay.
+    """Take runs or scores out of an ablation's report and MLflow experiment. Their files stay.
 
     Example: ssl3d forget --ablation quick --only train.steps=5
     """
@@ -233,17 +236,16 @@ def forget(
         raise BadInput("Say what to forget, with one of: ids, --only KEY=VALUE, --outdated and --all.")
     listing = read_listing(workspace, ablation)
     if ids:
-        chosen = [selection.by_id(workspace, listing, text) for text in ids]
+        chosen = selection.by_ids(workspace, listing, ids)
     elif only:
         chosen = selection.by_values(workspace, listing, read_assignments(only))
     else:
         chosen = selection.outdated(workspace, listing) if outdated else [run.id for run in listing.runs]
+    names = selection.members(workspace, listing)
     if everything:
         remove_study(workspace, listing.name)
     else:
         remove_runs(workspace, listing.name, chosen)
-    names = {run.id: run.name for run in listing.runs}
-    names |= {each.id: f"{run.name}: {each.name}" for run in listing.runs for each in run.evaluations}
     forgotten = [{"id": id, "name": names[id]} for id in dict.fromkeys(chosen)]
     ending = f"Took {len(forgotten)} out of {listing.name}. The files stay until `ssl3d clean` deletes them."
     shown = [table(["id", "name"], (row.values() for row in forgotten))] * bool(forgotten)

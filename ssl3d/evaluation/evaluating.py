@@ -47,6 +47,8 @@ def evaluate(
             log.info("Evaluating %s (%s)", record.name, record.id)
         earlier, began = _training_seconds(folder), time.monotonic()
         result, shapes = _score(evaluation, record, floor)
+        if not is_current(record, evaluation.dataset.info):
+            raise WorkFailed(f"'{evaluation.dataset_name}' was packed anew meanwhile. Evaluate again.")
         world.on_main(lambda: shapes.write(folder.path / FILE))
         result |= {"weights_sha256": evaluation.model.sha256} if record.run else {}
         return result | {"seconds": earlier + (time.monotonic() - began) * world.size}

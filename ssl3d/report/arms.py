@@ -79,7 +79,9 @@ def form_arms(runs: list[Outcome], outdated: Container[str] = ()) -> list[Arm]:
 
 
 def _network(arm: Arm) -> str:
-    return digest({key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points"))})
+    return digest(
+        {key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points", "inputs"))}
+    )
 
 
 def _label(arms: list[Arm]) -> None:

@@ -78,6 +78,8 @@ class Study:
     protocols: list[Protocol] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    work: list[Outcome] = field(default_factory=list)
+    """Every run and evaluation that has a folder, finished or not."""
 
     @property
     def runs(self) -> list[Outcome]:
@@ -138,9 +140,13 @@ def read_study(workspace: Workspace, ablation: str | None) -> Study:
         if not folder.file("record").exists():
             study.gaps.append(Gap(listed.name, "planned"))
         elif run := read_outcome(folder, study.problems):
-            evaluations = read_evaluations(folder, {x.id for x in listed.evaluations}, study.problems)
+            evaluations = read_evaluations(folder, listed.ids, study.problems, listed.forgotten)
             members.append(_Member(listed, run, evaluations))
             study.gaps += members[-1].gaps()
+            study.work += [
+                run,
+                *(x for x in evaluations.values() if not ablation or x.record.id in listed.ids),
+            ]
     study.gaps.sort(key=lambda gap: gap.state != "failed")
     study.gaps += [Gap(x.name, "waiting", x.reason) for x in listing.waiting]
     study.gaps += [Gap(x.name, "not applicable", x.reason) for x in listing.not_applicable]

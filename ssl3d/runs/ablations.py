@@ -36,6 +36,8 @@ class ListedRun(BaseModel):
     """The id of the untrained run to compare it with."""
     outdated: bool = False
     """Whether a later launch had other code for its components, or other data under its dataset's name."""
+    forgotten: list[str] = []
+    """The ids of evaluations in its folder that the user has taken out of this study."""
 
     @classmethod
     def of(cls, record: Record, written: Mapping[str, Any]) -> "ListedRun":
@@ -131,17 +133,23 @@ def remove_runs(workspace: Workspace, name: str, ids: Collection[str]) -> Listin
     """Take runs or evaluations out of a study, and return what is left. Their folders stay."""
     with changing_listings(workspace):
         listing = read_listing(workspace, name)
-        if strangers := set(ids).difference(*(run.ids for run in listing.runs)):
+        known = {run.id: {*run.ids, *evaluation_ids(workspace, run.id)} for run in listing.runs}
+        if strangers := set(ids).difference(*known.values()):
             raise BadInput(
                 f"{min(strangers)} is not in {listing.name}. See `ssl3d status --ablation {name}`."
             )
         listing.runs = [run for run in listing.runs if run.id not in ids]
         for run in listing.runs:
             run.evaluations = [evaluation for evaluation in run.evaluations if evaluation.id not in ids]
+            run.forgotten = sorted({*run.forgotten, *known[run.id].intersection(ids)})
             run.control = None if run.control in ids else run.control
         listing.rename_runs(workspace, {})
         write_listing(workspace, listing)
     return listing
+
+
+def evaluation_ids(workspace: Workspace, run: str) -> list[str]:
+    return [folder.path.name for folder in Folder(workspace.runs / run).evaluations()]
 
 
 def remove_study(workspace: Workspace, name: str) -> None:

@@ -100,13 +100,16 @@ def _has_axes(settings: dict[str, Any]) -> bool:
     return settings.keys() >= set(AXES) and all(isinstance(part, dict) and "name" in part for part in parts)
 
 
-def read_evaluations(run: Folder, listed: Collection[str], problems: list[str]) -> dict[str, Outcome]:
+def read_evaluations(
+    run: Folder, listed: Collection[str], problems: list[str], forgotten: Collection[str] = ()
+) -> dict[str, Outcome]:
     """Return a run's evaluations by `Outcome.name`, which is plain for those of the present data and code.
 
     An outdated one is left out if it never finished, or if it is not `listed` and has a finished successor.
     """
     workspace, shown = Workspace(run.path.parents[1]), []
-    outcomes = (outcome for folder in run.evaluations() if (outcome := read_outcome(folder, problems)))
+    folders = (folder for folder in run.evaluations() if folder.path.name not in forgotten)
+    outcomes = (outcome for folder in folders if (outcome := read_outcome(folder, problems)))
     for namesakes in grouped(outcomes, lambda outcome: outcome.record.name).values():
         present, earlier = [], []
         for outcome in namesakes:

@@ -197,3 +197,19 @@ def slow(site):
     site.plugin(SLOW_STEPS)
     (site.home / "slow").touch()
     return site.home / "slow"
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    from plugin_files import PluginFiles
+
+    files = PluginFiles(tmp_path / "plugins", monkeypatch)
+    yield files
+    files.unload()
+
+
+@pytest.fixture
+def studies(workspace, cli, tmp_path, monkeypatch, plugins):
+    from tiny_studies import Studies
+
+    return Studies(workspace, cli, tmp_path, monkeypatch)

@@ -52,12 +52,15 @@ def test_a_failing_run_holds_up_only_its_own_evaluation(site):
     # The jobs start from a checkout that is broken while they wait.
     checkout = site.home / "checkout"
     shutil.copytree(Path(ssl3d.__file__).parent, checkout / "ssl3d")
-    site.ssl3d(*launch, PYTHONPATH=str(checkout))
+    site.plugin("import sys; print('the plugin as submitted', file=sys.stderr)")
+    site.ssl3d(*launch, PYTHONPATH=f"{checkout}:{site.home}")
+    site.plugin("")
     (checkout / "ssl3d" / "__init__.py").write_text("raise ImportError")
     site.schedule(True)
 
     good, bad = sorted(site.ssl3d(*launch, "--wait", status=1)["runs"], key=lambda run: run["state"])
     assert good["state"] == good["evaluations"][0]["state"] == "done"
+    assert site.log(good).count("the plugin as submitted") == 2
     assert (bad["state"], bad["evaluations"][0]["state"]) == ("failed", "planned")
     assert "not finite" in bad["cause"]
     assert "not finite" in site.log(bad)

@@ -49,6 +49,7 @@ def grown(plan: Plan) -> Listing:
         run = runs.setdefault(planned.id, planned.model_copy())
         run.evaluations = list({each.id: each for each in run.evaluations + planned.evaluations}.values())
         run.axes, run.control = run.axes | planned.axes, planned.control or run.control
+        run.forgotten = [id for id in run.forgotten if id not in planned.ids]
         study.versions |= versions_of(plan.records[run.id])
     study.runs = list(runs.values())
     study.rename_runs(plan.workspace, plan.records)
