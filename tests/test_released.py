@@ -83,8 +83,9 @@ def test_the_models_give_the_same_answers(cli, workspace):
     assert {answer.label for answer in ssl3d.predict(classifier, stored["points"])} <= {"rod", "slab"}
 
 
-def test_the_checkpoint_resumes(cli, monkeypatch):
+@pytest.mark.parametrize("engine", ["engine.step=flat", "engine.step=module", "engine.zero=3"])
+def test_the_checkpoint_resumes(cli, monkeypatch, engine):
     steps, step = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda self, at, batches: steps.append(at) or step(self, at, batches))
-    cli("pretrain", *STOPPED_RUN.split(), "encoder.preset=tiny", "pretext.preset=tiny")
+    cli("pretrain", *STOPPED_RUN.split(), "encoder.preset=tiny", "pretext.preset=tiny", engine)
     assert steps == [2, 3]

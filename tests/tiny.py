@@ -4,7 +4,10 @@ import torch
 
 from ssl3d.encoders import ENCODERS
 from ssl3d.pretexts import PRETEXTS, resolve_pretext
+from ssl3d.training import World
+from ssl3d.training.strategy import Strategy
 
+ALONE = World(0, 1, torch.device("cpu"))
 POINTS = 64
 TRAINED = [name for name in PRETEXTS if name != "none"]
 LEARNING = [name for name in ENCODERS if ENCODERS.resolve(name).trainable]
@@ -23,6 +26,12 @@ def pretext_over(encoder, pretext, encoder_values=(), **values):
     settings = resolve_pretext({"name": pretext, "preset": "tiny", **values})
     network = ENCODERS.resolve({"name": encoder, "preset": "tiny", **dict(encoder_values)})
     return settings.build(network.trained_through(pooled=settings.trains_pooled).build(), POINTS)
+
+
+def started(objective, settings, world=ALONE, seed=0, **strategy):
+    from ssl3d.training.engine import make_engine
+
+    return make_engine(objective, settings, seed, world, Strategy(**strategy)).started()
 
 
 def boxes(count=8, points=POINTS, seed=0, device="cpu"):

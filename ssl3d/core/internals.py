@@ -3,6 +3,7 @@
 `tests/core/test_internals.py` fails when a library changes one, or when another module uses one.
 """
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,6 +16,21 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: st
     For dense fp32 tensors the public function uses MKL, which on AMD processors has half the speed.
     """
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], "")
+
+
+def compiling_backward_without_autocast() -> AbstractContextManager:
+    """Tell the compiler that backward passes run outside autocast, even where its function runs inside."""
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+
+
+def zero3_shard(parameter: Any) -> Tensor:
+    """Return this rank's flat shard of a parameter under ZeRO-3, to be read or written in place.
+
+    The public `safe_get_local_fp32_param` knows no frozen parameter, such as a teacher's.
+    """
+    return parameter.ds_tensor.data
 
 
 def reset_accelerate() -> None:

@@ -5,6 +5,7 @@ from ssl3d.layers.linear_norm_act import LinearNormAct, mlp
 from ssl3d.layers.memory import in_chunks, recompute_activations, recomputed
 from ssl3d.layers.norm import BatchNorm
 from ssl3d.layers.products import Linear, full_precision, linear, linear_max, max_over, widened
+from ssl3d.layers.sharing import micro_batch_sum, most_clouds, whole_batch
 from ssl3d.layers.transformer import TransformerStack, initialise, small_normal
 
 __all__ = [
@@ -20,9 +21,12 @@ __all__ = [
     "linear",
     "linear_max",
     "max_over",
+    "micro_batch_sum",
     "mlp",
+    "most_clouds",
     "recompute_activations",
     "recomputed",
     "small_normal",
+    "whole_batch",
     "widened",
 ]

@@ -45,28 +45,38 @@ def recomputed(module: nn.Module, *inputs: Any, enabled: bool = False) -> Any:
 
     The module must draw no random numbers.
     """
-    if not ((enabled or _recomputing_everywhere) and torch.is_grad_enabled()):
+    wanted = (enabled or _recomputing_everywhere) and torch.is_grad_enabled()
+    if not wanted or isinstance(module.forward, Recomputing):
         return module(*inputs)
-    if torch.compiler.is_compiling():
-        # A traced graph updates each running statistic once, whatever it recomputes.
-        return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
-    return checkpoint(
-        module,
-        *inputs,
-        use_reentrant=False,
-        preserve_rng_state=False,
-        context_fn=lambda: (nullcontext(), _statistics_held(module)),
-    )
+    return _checkpointed(module, module, inputs, {"preserve_rng_state": False})
+
+
+class Recomputing(nn.Module):
+    """Stands in for the `forward` of `module`, and keeps nothing but its inputs for the backward pass."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._original = module.forward, module  # A tuple keeps the module from becoming a child.
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        forward, module = self._original
+        if not torch.is_grad_enabled():
+            return forward(*inputs, **options)
+        return _checkpointed(forward, module, inputs, options)
+
+
+def _checkpointed(forward: Callable, module: nn.Module, inputs: tuple, options: dict[str, Any]) -> Any:
+    if not torch.compiler.is_compiling():  # A traced graph updates each running statistic once anyway.
+        options = options | {"context_fn": lambda: (nullcontext(), _statistics_held(module))}
+    return checkpoint(forward, *inputs, use_reentrant=False, **options)
 
 
 @contextmanager
 def _statistics_held(module: nn.Module) -> Iterator[None]:
-    """Keep BatchNorm's running statistics still, so that a recomputed pass does not count twice."""
-    momenta = {norm: norm.momentum for norm in module.modules() if isinstance(norm, nn.BatchNorm1d)}
-    for norm in momenta:
-        norm.momentum = 0.0
+    """Put the buffers back afterwards, so that a recomputed pass does not count twice in BatchNorm."""
+    before = {buffer: buffer.clone() for buffer in module.buffers()}
     try:
         yield
     finally:
-        for norm, momentum in momenta.items():
-            norm.momentum = momentum
+        for buffer, values in before.items():
+            buffer.data.copy_(values)

@@ -11,7 +11,7 @@ from ssl3d.layers.memory import eager_on_cpu
 
 def full_precision(values: Tensor) -> torch.autocast:
     """Return a context without autocast, for coordinates and statistics."""
-    return torch.autocast(values.device.type, enabled=False)
+    return torch.autocast("cpu" if values.is_meta else values.device.type, enabled=False)
 
 
 def widened(values: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ssl3d.encoders import Encoder
+from ssl3d.layers import whole_batch
 from ssl3d.pretexts.losses import info_nce_loss
 from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
 from ssl3d.pretexts.views import View
-from ssl3d.pretexts.whole_batch import whole_batch
 
 
 class SimClrSettings(SiameseSettings):

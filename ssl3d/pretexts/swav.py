@@ -8,11 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder
-from ssl3d.layers import full_precision
+from ssl3d.layers import full_precision, whole_batch
 from ssl3d.pretexts.losses import swapped_assignment_loss
 from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
 from ssl3d.pretexts.views import View
-from ssl3d.pretexts.whole_batch import whole_batch
 
 
 class SwavSettings(SiameseSettings):

@@ -11,8 +11,9 @@ from ssl3d.training.performing import perform
 from ssl3d.training.pretraining import pretrain
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import NotApplicable, RunSettings, control_of, plan_run
-from ssl3d.training.settings import EngineSettings, TrainSettings
+from ssl3d.training.settings import TrainSettings
 from ssl3d.training.signals import Stopped
+from ssl3d.training.strategy import EngineSettings
 from ssl3d.training.twin import ensure_twin
 
 __all__ = [

@@ -6,7 +6,7 @@ through a tensor, and the weights are moved to where rounding does little harm.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ssl3d.layers import LinearNormAct
 from ssl3d.pretexts import Scalars
-from ssl3d.training.flat import FlatModel
+from ssl3d.training.parameters import Learners
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -30,7 +30,7 @@ _ONLY_ROUNDING = math.radians(45)
 class StepOutput(NamedTuple):
     scalars: Scalars
     gradient: Tensor
-    """Laid out like the flat weights."""
+    """Laid out by `Learners.concatenate`."""
 
 
 class DropoutSwitch:
@@ -84,12 +84,14 @@ def well_conditioned(network: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def rounded_otherwise(weights: Tensor, *, bf16: bool) -> Iterator[None]:
+def rounded_otherwise(weights: Iterable[Tensor], *, bf16: bool) -> Iterator[None]:
     """Move the `weights` by a rounding error. A step then shows how far off a right answer can be."""
-    exact = weights.clone()
-    weights.mul_(torch.empty_like(weights).normal_(1, 2**-9 if bf16 else 2**-20))
+    exact = [(x.data, x.data.clone()) for x in weights]
+    for values, _ in exact:
+        values.mul_(torch.empty_like(values).normal_(1, 2**-9 if bf16 else 2**-20))
     yield
-    weights.copy_(exact)
+    for values, before in exact:
+        values.copy_(before)
 
 
 class Difference(NamedTuple):
@@ -104,8 +106,8 @@ class Difference(NamedTuple):
 class Reference:
     """The eager step, and the tolerances that follow from a second one that was `rounded_otherwise`."""
 
-    def __init__(self, model: FlatModel, eager: StepOutput, rounded: StepOutput) -> None:
-        self.model, self.eager = model, eager
+    def __init__(self, learners: Learners, eager: StepOutput, rounded: StepOutput) -> None:
+        self.learners, self.eager = learners, eager
         self.noise = {part: difference.angle for part, difference in self._differences(rounded).items()}
 
     def disagreement(self, output: StepOutput) -> str | None:
@@ -138,7 +140,7 @@ class Reference:
 
         A fault in a part with a small gradient would hardly show in the whole.
         """
-        found, expected = self.model.split(output.gradient), self.model.split(self.eager.gradient)
+        found, expected = self.learners.split(output.gradient), self.learners.split(self.eager.gradient)
         # A task holds its whole network under one name.
         depth = 2 if len({name.partition(".")[0] for name in found}) == 1 else 1
         sums: dict[str, Tensor] = defaultdict(lambda: output.gradient.new_zeros(3, dtype=torch.float64))

@@ -11,11 +11,14 @@ from torch import Tensor
 
 from ssl3d.core.devices import is_out_of_memory
 from ssl3d.core.errors import WorkFailed, chain_of
+from ssl3d.core.internals import compiling_backward_without_autocast
 from ssl3d.data import Batch
 from ssl3d.geometry import KernelFailed
+from ssl3d.layers.forwards import forward_replaced
 from ssl3d.pretexts import Objective, Scalars
+from ssl3d.training.blocks import regions
 from ssl3d.training.check import DropoutSwitch, Reference, StepOutput, rounded_otherwise, well_conditioned
-from ssl3d.training.flat import FlatModel
+from ssl3d.training.parameters import Learners, Statistics
 
 Compute = Callable[[Batch], StepOutput]
 
@@ -25,47 +28,66 @@ class FastPathFailed(WorkFailed):
 
 
 class Gradients:
-    """Call it with a batch and a seed. What it returns is valid until the next call."""
+    """Call it with a batch and a seed for the flat gradient, which is valid until the next call.
 
-    def __init__(self, objective: Objective, model: FlatModel, *, bf16: bool) -> None:
-        self.objective, self.model, self.bf16 = objective, model, bf16
-        self.device = model.weights.device
-        self.on_gpu = self.device.type == "cuda"
+    `in_regions` compiles the network part by part, so that an engine can work between the parts.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        learners: Learners,
+        statistics: Statistics,
+        device: torch.device,
+        *,
+        bf16: bool,
+        loss_weight: float,
+        in_regions: bool,
+    ) -> None:
+        self.objective, self.learners, self.statistics, self.device = objective, learners, statistics, device
+        self.bf16, self.loss_weight, self.in_regions = bf16, loss_weight, in_regions
+        self.on_gpu = device.type == "cuda"
         self.generator = (
-            torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
+            torch.cuda.default_generators[device.index] if self.on_gpu else torch.default_generator
         )
-        self.compute: Compute = partial(self._differentiate, self._forward)
+        self.forward: Callable[[Any], Scalars] = self._forward
+        self.compute: Compute = self._differentiate
         self._fast_path = ExitStack()
-        # A buffer may hold infinities by design, as an attention mask does.
-        self._may_be_infinite = [~buffers.isfinite() for buffers in model.statistics]
 
     def __call__(self, batch: Batch, seed: int) -> StepOutput:
         self.generator.manual_seed(seed)  # A graph reads the generator anew at each replay.
         return self.compute(batch)
+
+    def loss(self, batch: Batch, seed: int) -> tuple[Tensor, Scalars]:
+        """Do the forward pass alone, for an engine that does the backward pass itself."""
+        self.generator.manual_seed(seed)
+        loss, scalars, is_finite = self._go_forward(batch)
+        return loss * torch.where(is_finite, 1, torch.nan), scalars
 
     def _forward(self, views: Any) -> Scalars:
         # Autocast is entered inside the compiled function. Around it, it would also reach the backward pass.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             return self.objective(views)
 
-    def _differentiate(self, forward: Callable[[Any], Scalars], batch: Batch) -> StepOutput:
+    def _go_forward(self, batch: Batch) -> tuple[Tensor, Scalars, Tensor]:
+        """Return the loss, the scalars for the log, and whether the loss and all statistics are finite.
+
+        If they are not, the caller spoils the gradient, which carries the news to all ranks.
+        """
         with torch.no_grad():
             views = self.objective.prepare(batch)
-        scalars = forward(views)
-        members = list(self.model.members.values())
-        gradient = self.model.concatenate(
-            torch.autograd.grad(scalars["loss"], members, materialize_grads=True)
-        )
-        scalars = {name: value.detach().float() for name, value in scalars.items()}
-        # A loss or statistic that is not finite spoils the gradient, which carries the news to all ranks.
-        gradient[0].masked_fill_(~self._is_finite(scalars["loss"]), torch.nan)
-        return StepOutput(scalars, gradient)
+        scalars = self.forward(views)
+        if self.loss_weight != 1:
+            scalars = {name: self.loss_weight * value.float() for name, value in scalars.items()}
+        logged = {name: value.detach().float() for name, value in scalars.items()}
+        return scalars["loss"], logged, self.statistics.are_finite_with(logged["loss"])
 
-    def _is_finite(self, loss: Tensor) -> Tensor:
-        is_finite = loss.isfinite().all()
-        for buffers, excused in zip(self.model.statistics, self._may_be_infinite, strict=True):
-            is_finite &= (buffers.isfinite() | excused).all()
-        return is_finite
+    def _differentiate(self, batch: Batch) -> StepOutput:
+        loss, scalars, is_finite = self._go_forward(batch)
+        members = list(self.learners.named.values())
+        gradient = self.learners.concatenate(torch.autograd.grad(loss, members, materialize_grads=True))
+        gradient[0].masked_fill_(~is_finite, torch.nan)
+        return StepOutput(scalars, gradient)
 
     def speed_up(self, batch: Batch, *, compile: bool, graph: bool) -> None:
         """Switch to the fast path, and check on `batch` that it gives the eager step's loss and gradient.
@@ -74,11 +96,7 @@ class Gradients:
         """
         dropout = DropoutSwitch(self.objective, self.device)
         self._fast_path.callback(dropout.remove)
-        statistics = [buffers.clone() for buffers in self.model.statistics]
-
-        def undo() -> None:
-            for buffers, before in zip(self.model.statistics, statistics, strict=True):
-                buffers.copy_(before)
+        undo = partial(self.statistics.restore, self.statistics.copy())
 
         def step() -> StepOutput:
             output = self(batch, seed=0)
@@ -90,12 +108,12 @@ class Gradients:
         with stream, dropout.off(), well_conditioned(self.objective):
             undo()
             eager = step()
-            with rounded_otherwise(self.model.weights.data, bf16=self.bf16):
-                reference = Reference(self.model, eager, step())
+            with rounded_otherwise(self.learners.named.values(), bf16=self.bf16):
+                reference = Reference(self.learners, eager, step())
             faults = {}
             if compile:
                 with _failing_as("Compiling the step"):
-                    self.compute = partial(self._differentiate, _compile(self._forward))
+                    self._compile()
                     faults["compiled"] = reference.disagreement(step())
             if graph:
                 with _failing_as("Capturing the step as a CUDA graph"):
@@ -108,18 +126,25 @@ class Gradients:
             if fault:
                 raise FastPathFailed(f"The {kind} step's {fault}.")
 
+    def _compile(self) -> None:
+        torch.compiler.reset()
+        # With torch's own random operators, compiling does not change what a seed draws.
+        compile = partial(torch.compile, dynamic=False, options={"fallback_random": True})
+        if not self.in_regions:
+            self.forward = compile(self._forward, fullgraph=True)
+            return
+        self._fast_path.enter_context(compiling_backward_without_autocast())
+        # One class may serve a student and a teacher, at several widths and sizes of view.
+        self._fast_path.enter_context(torch.compiler.config.patch(recompile_limit=64))  # type: ignore[attr-defined]
+        for region in dict.fromkeys(regions(self.objective)):
+            self._fast_path.enter_context(forward_replaced(region, compile(region.forward)))
+
     def close(self) -> None:
         """End the fast path. A graph that holds collectives must end before their process group."""
         if isinstance(self.compute, Replay):
             self.compute.graph.reset()  # Dropping it would not do, since a traceback may refer to it.
-        del self.compute
+        del self.compute, self.forward
         self._fast_path.close()
-
-
-def _compile(forward: Callable[[Any], Scalars]) -> Callable[[Any], Scalars]:
-    torch.compiler.reset()
-    # With torch's own random operators, compiling does not change what a seed draws.
-    return torch.compile(forward, fullgraph=True, dynamic=False, options={"fallback_random": True})
 
 
 @contextmanager

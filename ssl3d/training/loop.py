@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -19,16 +20,14 @@ from ssl3d.training.ladder import Ladder
 from ssl3d.training.metric_logger import MetricLogger
 from ssl3d.training.monitor import Monitor
 from ssl3d.training.ranks import World
-from ssl3d.training.settings import EngineSettings, TrainSettings
+from ssl3d.training.settings import TrainSettings
 from ssl3d.training.signals import Stopped, listening
+from ssl3d.training.strategy import EngineSettings
 
 if TYPE_CHECKING:
     from ssl3d.training.engine import Engine
 
 log = logging.getLogger(__name__)
-
-_SLOWEST_DISK = 2e6
-"""Bytes a second. A checkpoint that is written more slowly has stalled."""
 
 
 def train(
@@ -45,32 +44,31 @@ def train(
 ) -> None:
     """Train `objective` in place, from the folder's newest checkpoint to the end of the budget.
 
+    Only rank 0 is sure to hold the weights afterwards.
     A signal makes all ranks save at the same step and raise `Stopped`. A rung that fails raises `Restart`.
     """
-    from ssl3d.training.engine import Engine  # Planning should not wait for Accelerate's import.
+    from ssl3d.training.engine import make_engine  # Planning should not wait for Accelerate's import.
 
-    checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint_every)
+    checkpoints = Checkpoints(folder.checkpoints, settings.checkpoint_every, world)
     first = world.on_main(checkpoints.newest_whole)
     if first and world.is_main:
         log.info("Resuming at step %d of %d", first, settings.budget)
-    ladder = Ladder(objective, settings, workspace, folder, world)
+    ladder = Ladder(objective, settings, engine, workspace, folder, world)
     with MetricLogger(folder, settings, first, world, ladder.report()) as logger, ladder.descending():
-        stepper = Engine(objective, settings, seed, world)
-        rank_slice = RankSlice(
-            seed, settings.micro_batch, settings.micro_batches, stepper.own_micro_batches, first
-        )
-        with (
-            stepper.started(engine, checkpoints.load(first) if first else None),
-            closing(source.batches(rank_slice, objective.fields, world.device)) as stream,
-        ):
+        stepper = make_engine(objective, settings, seed, world, ladder.strategy)
+        own = stepper.division.own_micro_batches
+        rank_slice = RankSlice(seed, settings.micro_batch, settings.micro_batches, own, first)
+        with closing(source.batches(rank_slice, objective.fields, world.device)) as stream:
             opening = next(stream)
-            ladder.speed_up(stepper.gradients, opening[0])
-            logger.start_clock()
-            heartbeat.work()
-            try:
-                _take_steps(stepper, chain([opening], stream), first, checkpoints, logger, monitor)
-            finally:
+            example = stepper.division.own_part(opening[0])
+            speed_up = partial(ladder.speed_up, example=example) if any(ladder.rung) else None
+            with stepper.started(checkpoints.load(first) if first else None, speed_up), closing(checkpoints):
+                logger.start_clock()
                 heartbeat.work()
+                try:
+                    _take_steps(stepper, chain([opening], stream), first, checkpoints, logger, monitor)
+                finally:
+                    heartbeat.work()
 
 
 def _take_steps(
@@ -97,19 +95,19 @@ def _take_steps(
                 metrics = dict(zip(scalars, means, strict=True)) | stepper.gradient_norms()
                 metrics["lr"] = stepper.optimiser.lr
                 metrics["skipped_steps"] = skips.count(step, int(stepper.optimiser.applied_steps))
-                if monitor and probing and world.is_main:
+                if monitor and probing:
                     heartbeat.work()
-                    with logger.aside():
-                        metrics |= monitor.probe()
+                    with logger.aside(), torch.compiler.set_stance("force_eager"):
+                        metrics |= stepper.with_weights(monitor.probe) or {}
                 logger.write(step, metrics)
 
-            stop, saving = world.highest(signals.received, world.is_main and checkpoints.is_due(step))
+            stop, saving = world.highest(signals.received, checkpoints.is_due(step))
             if (stop or saving) and step < steps:
-                state = stepper.state()
-                heartbeat.work(allowance=sum(tensor.nbytes for tensor in state.values()) / _SLOWEST_DISK)
                 logger.flush(step)
-                world.on_main(lambda: checkpoints.save(step, state))  # noqa: B023
+                checkpoints.save(step, stepper.state(), is_sharded=stepper.optimiser.layout.is_sharded)
                 if stop:
+                    checkpoints.wait()
+                    world.highest(0)  # The first rank to exit may have the others killed.
                     raise Stopped(stop)
 
 

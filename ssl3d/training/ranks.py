@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +24,12 @@ from ssl3d.training.rendezvous import Place, meet
 T = TypeVar("T")
 # Rank 0 may score a large test set alone. It is the stall watch that ends a hopeless wait, within minutes.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@cache
+def _hosts() -> Any:
+    """Return a group that joins the ranks' processors, so that their decisions never wait for a GPU."""
+    return dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -44,12 +51,30 @@ class World:
                 dist.all_reduce(values, operation)
         return values
 
+    def gather(self, shard: Tensor) -> Tensor:
+        """Return the ranks' equally long `shard`s as one vector on rank 0, and an empty one elsewhere."""
+        shard = shard.to(self.device)
+        if self.size == 1:
+            return shard.clone()
+        whole = shard.new_empty(self.size * self.is_main, len(shard))
+        with heartbeat.waiting():
+            dist.gather(shard, list(whole) if self.is_main else None)
+        return whole.view(-1)
+
     def highest(self, *values: int) -> list[int]:
         """Return each of `values` at its highest over the ranks, so that all take the same decision."""
-        if self.size == 1:
-            return list(values)
-        with heartbeat.waiting():  # A GPU waits only when the answer is read.
-            return self.reduce(torch.tensor(values, device=self.device), dist.ReduceOp.MAX).tolist()
+        highest = torch.tensor(values)
+        if self.size > 1:
+            with heartbeat.waiting():
+                dist.all_reduce(highest, dist.ReduceOp.MAX, _hosts())
+        return highest.tolist()
+
+    def count_nodes(self) -> int:
+        names = [socket.gethostname()] * self.size
+        if self.size > 1:
+            with heartbeat.waiting():
+                dist.all_gather_object(names, names[0], _hosts())
+        return len(set(names))
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Let rank 0 do `work` alone. All ranks get its answer, or its refusal."""
@@ -62,7 +87,7 @@ class World:
             except (BadInput, WorkFailed) as error:
                 answer = [error]
         with heartbeat.waiting():
-            dist.broadcast_object_list(answer)
+            dist.broadcast_object_list(answer, group=_hosts())
         if isinstance(answer[0], Exception):
             raise answer[0]
         return answer[0]
@@ -119,7 +144,7 @@ def _connect_gpus(world: World, store: dist.Store) -> None:
             )
     try:
         connect(world, store)
-        world.highest(0)
+        world.reduce(torch.zeros(1, device=world.device)).item()
     except RuntimeError as error:
         isolated = hosts.count(hosts[world.rank]) > torch.cuda.device_count()
         remedy = (

@@ -15,7 +15,8 @@ from ssl3d.encoders import ENCODERS, EncoderSettings
 from ssl3d.pretexts import Pretext, PretextSettings, resolve_pretext
 from ssl3d.runs import Record
 from ssl3d.training.monitor import MonitorSettings
-from ssl3d.training.settings import EngineSettings, TrainSettings
+from ssl3d.training.settings import TrainSettings
+from ssl3d.training.strategy import EngineSettings
 
 CONTROL = "none"
 

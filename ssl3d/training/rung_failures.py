@@ -19,6 +19,7 @@ from ssl3d.runs import Folder
 from ssl3d.runs.environment import software
 from ssl3d.training.ranks import World
 from ssl3d.training.settings import TrainSettings
+from ssl3d.training.strategy import Strategy
 
 FORMAT = 1
 _ALL = "all"
@@ -32,7 +33,13 @@ class RungFailures:
 
     @classmethod
     def of(
-        cls, objective: Objective, settings: TrainSettings, workspace: Workspace, folder: Folder, world: World
+        cls,
+        objective: Objective,
+        settings: TrainSettings,
+        strategy: Strategy,
+        workspace: Workspace,
+        folder: Folder,
+        world: World,
     ) -> "RungFailures":
         """The folder's name hashes all that a failure may depend on, so a mended plugin is tried anew."""
         modules = {inspect.getmodule(type(module)) for module in objective.modules()}
@@ -45,7 +52,7 @@ class RungFailures:
                 if isinstance(x := getattr(module, "settings", None), Settings)
             ],
             [Path(source).read_bytes().hex() for source in sources],
-            (getattr(objective, "points", None), settings.micro_batch, settings.precision),
+            (getattr(objective, "points", None), settings.micro_batch, settings.precision, strategy),
             (world.size, world.hardware(), software(), shutil.which(os.environ.get("CC", "gcc"))),
         )
         return cls(workspace.cache / "ladder" / circumstances, digest(folder.path.parts[-4:]))

@@ -1,4 +1,4 @@
-"""How an objective is optimised, and by which engine."""
+"""How an objective is optimised."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.settings import Settings, Unhashed
+from ssl3d.layers.sharing import BatchDivision
 
 
 class TrainSettings(Settings):
@@ -38,7 +39,7 @@ class TrainSettings(Settings):
     graph: Annotated[bool | None, Unhashed] = None
     """On a GPU, replay forward and backward as a CUDA graph. By default it is used unless it fails."""
     compile: Annotated[bool | None, Unhashed] = None
-    """By default a graphed run of at least `compile_from` steps is compiled, unless that fails."""
+    """By default a GPU's run of at least `compile_from` steps is compiled, unless that fails."""
     compile_from: Annotated[PositiveInt, Unhashed] = 2000
     """A cold compile takes a minute or two, which shorter runs would not win back."""
     triton: Annotated[bool | None, Unhashed] = None
@@ -97,25 +98,23 @@ class TrainSettings(Settings):
         """Micro-batches in a step."""
         return self.batch_size // self.micro_batch
 
-    def check_ranks(self, ranks: int, *, whole_batch: bool = False) -> None:
-        """Refuse a number of ranks that cannot share the micro-batches evenly.
+    def division(self, rank: int, ranks: int, *, whole_batch: bool = False) -> BatchDivision:
+        """Return that rank's part of a step. A loss over the `whole_batch` needs all clouds at once."""
+        division = BatchDivision(self.micro_batch, self.micro_batches, rank, ranks)
+        if whole_batch and division.teams < self.micro_batches:
+            raise BadInput(
+                "This loss compares the whole batch, so it cannot accumulate gradients. Leave out "
+                f"train.micro_batch_size, or use a multiple of {self.micro_batches} ranks."
+            )
+        if division.team_size > self.micro_batch:
+            raise BadInput(
+                f"{division.team_size} of {ranks} ranks would share a micro-batch of {self.micro_batch}, "
+                "and each needs a cloud. Use fewer ranks, or larger batches."
+            )
+        return division
 
-        A loss over the `whole_batch` also needs them all at once, one on each rank.
-        """
-        if self.micro_batches % ranks == 0 and not (whole_batch and self.micro_batches > ranks):
-            return
-        count = self.micro_batches
-        problem = (
-            f"{ranks} ranks cannot share {count} micro-batch{'es' * (count > 1)} a step"
-            if count % ranks
-            else "This loss compares the whole batch, so it cannot accumulate gradients"
-        )
-        remedy = (
-            f"Choose a train.batch_size that {ranks} divides"
-            if self.batch_size % ranks
-            else f"Set train.micro_batch_size={self.batch_size // ranks}"
-        )
-        raise BadInput(f"{problem}. {remedy}, or change the number of ranks.")
+    def check_ranks(self, ranks: int, *, whole_batch: bool = False) -> None:
+        self.division(0, ranks, whole_batch=whole_batch)
 
     def uses_bf16(self, device: torch.device) -> bool:
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -131,38 +130,3 @@ class TrainSettings(Settings):
             return max(floor, self.lr * 0.5 ** int(step / (self.halve_every * self.budget) + 1e-9))
         progress = max(0, step - warm) / max(1, self.budget - warm)
         return floor + (self.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
-
-
-class EngineSettings(Settings):
-    """Who exchanges and applies the gradients. Every choice reaches the same weights."""
-
-    name: Literal["auto", "deepspeed", "ddp"] = "auto"
-    """`auto` is DeepSpeed on GPUs, and plain Accelerate on CPUs."""
-    zero: int | None = Field(None, ge=0, le=3)
-    """The ZeRO stage. By default 0 on one rank, and 1 on several."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @field_validator("zero")
-    @classmethod
-    def _refuse_stage_3(cls, zero: int | None) -> int | None:
-        if zero == 3:
-            raise ValueError(
-                "ZeRO stage 3 shards the weights, which the replayed step needs whole. Use 1 or 2"
-            )
-        return zero
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.name == "ddp" and self.zero is not None:
-            raise ValueError("ZeRO needs engine=deepspeed")
-        return self
-
-    def zero_stage(self, *, gpu: bool, ranks: int) -> int | None:
-        """Return the ZeRO stage, or None for plain Accelerate."""
-        if self.zero is None and (self.name == "deepspeed" or (self.name == "auto" and gpu)):
-            return int(ranks > 1)
-        return self.zero

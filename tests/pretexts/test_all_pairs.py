@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from tiny import LEARNING, PAIRS, TRAINED, boxes, pretext_over
+from tiny import LEARNING, PAIRS, TRAINED, boxes, pretext_over, started
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ssl3d.data import GENERATORS
 from ssl3d.geometry import Patches, make_patches
 from ssl3d.pretexts.masks import split_patches
-from ssl3d.training import EngineSettings, TrainSettings, World
-from ssl3d.training.engine import Engine
+from ssl3d.training import TrainSettings, World
 
 VARIANTS = [
     ("byol", {"mask": "token"}),
@@ -123,9 +122,7 @@ def test_the_graphed_step_has_the_eager_gradient_and_learns(encoder, pretext, va
     settings = TrainSettings(steps=steps, batch_size=16, lr=3e-3, compile=compile)
     world = World(0, 1, torch.device("cuda", 0))
     batch = boxes(16, device=world.device)
-    with Engine(pretext_over(encoder, pretext, **values), settings, 0, world).started(
-        EngineSettings()
-    ) as engine:
+    with started(pretext_over(encoder, pretext, **values), settings, world, zero=0) as engine:
         eager = engine.gradients(batch, seed=5).gradient
         engine.gradients.speed_up(batch, compile=compile, graph=True)  # It compares the two steps itself.
         if not compile:

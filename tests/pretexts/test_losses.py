@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity.make_checkpoint import make_checkpoint
-from tiny import boxes, pretext_over
+from tiny import boxes, pretext_over, started
 from torch import nn
 
 from ssl3d.encoders import ENCODERS
@@ -26,8 +26,7 @@ from ssl3d.pretexts.losses import (
     swapped_assignment_loss,
 )
 from ssl3d.pretexts.masked import MaskedPatches
-from ssl3d.training import EngineSettings, TrainSettings, World
-from ssl3d.training.engine import Engine
+from ssl3d.training import TrainSettings
 
 PARITY = Path(__file__).parents[1] / "parity"
 
@@ -163,8 +162,7 @@ def test_spread_tells_collapse_from_variety():
 def test_every_term_of_a_sum_hears_of_each_step(monkeypatch):
     objective, heard = pretext_over("pointnet-plain", "mae+byol"), []
     monkeypatch.setattr(objective.terms["byol"], "after_step", heard.append)
-    engine = Engine(objective, TrainSettings(steps=2, batch_size=8), 0, World(0, 1, torch.device("cpu")))
-    with engine.started(EngineSettings()):
+    with started(objective, TrainSettings(steps=2, batch_size=8)) as engine:
         for step in range(2):
             engine.step(step, [boxes()])
     assert heard == [0.5, 1]

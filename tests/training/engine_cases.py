@@ -1,83 +1,162 @@
-"""Trains a few steps under each engine. Run by torchrun, it saves what two ranks reach."""
+"""Trains a few steps under each engine. Run by torchrun, it saves what each rank reaches."""
 
+import gc
 import sys
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from tiny import boxes, pretext_over
+from tiny import POINTS, boxes, pretext_over
+from torch import nn
+from torch.utils._pytree import tree_map
 
 from ssl3d.core.workspace import Workspace
-from ssl3d.training import EngineSettings, TrainSettings, join_ranks
-from ssl3d.training.engine import Engine
+from ssl3d.encoders import ENCODERS
+from ssl3d.evaluation.networks import PointLabeller
+from ssl3d.evaluation.partseg import Segmentation
+from ssl3d.layers.norm import sharing_statistics
+from ssl3d.layers.sharing import BatchDivision
+from ssl3d.pretexts import Objective
+from ssl3d.training import TrainSettings, join_ranks
+from ssl3d.training.checkpoints import Checkpoints
+from ssl3d.training.engine import make_engine
+from ssl3d.training.strategy import Strategy
 
 ENGINES = {
-    "ddp": EngineSettings(name="ddp"),
-    **{f"zero{stage}": EngineSettings(name="deepspeed", zero=stage) for stage in (0, 1, 2)},
+    "ddp-flat": Strategy("flat"),
+    "zero0-flat": Strategy("flat", 0),
+    "zero1-flat": Strategy("flat", 1),
+    "ddp": Strategy("module"),
+    **{f"zero{stage}": Strategy("module", stage) for stage in range(4)},
+    **{f"zero{stage}-offload": Strategy("module", stage, offload=True) for stage in (2, 3)},
 }
-# A low rate, since rounding differences grow until a maximum changes its winner.
-SETTINGS = TrainSettings(steps=4, batch_size=8, micro_batch_size=4, clip=0.5, warmup=0.5, lr=1e-4)
-SEED = 3
-POISONED_STEP = 2
+PRETEXTS = ["byol", "colorize", "simclr"]
+SEED, STEPS, POISONED_STEP = 3, 3, 1
+SHARED = [
+    *((encoder, "simsiam") for encoder in ("pointnet", "pointnet2", "dgcnn", "pointmlp")),
+    *(("transformer", method) for method in ("swav", "jepa", "regions", "partseg")),
+    ("plugin", "plugin"),
+]
 
 
-def objective_for(pretext):
-    values = {"momentum": 0.5} if pretext == "byol" else {}
-    return pretext_over("transformer", pretext, **values)
+def settings_for(pretext):
+    micro_batch = None if pretext == "simclr" else 5
+    # A low rate, since rounding differences grow until a maximum changes its winner.
+    return TrainSettings(
+        steps=STEPS, batch_size=10, micro_batch_size=micro_batch, clip=0.5, warmup=0.5, lr=1e-4
+    )
 
 
-def batch_of(step, place, poisoned=False):
-    batch = boxes(4, seed=10 * step + place)
+def without_dropout(objective):
+    for layer in objective.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0
+    return objective
+
+
+def objective_for(pretext, ranks):
+    """Ranks that share a micro-batch draw their dropout apart, which one process cannot imitate."""
+    objective = pretext_over("transformer", pretext, **({"momentum": 0.5} if pretext == "byol" else {}))
+    return without_dropout(objective) if settings_for(pretext).division(0, ranks).team_size > 1 else objective
+
+
+def batch_of(pretext, step, place, poisoned=False):
+    batch = boxes(settings_for(pretext).micro_batch, seed=10 * step + place)
     if poisoned and (step, place) == (POISONED_STEP, 1):
-        batch["points"][0] = torch.nan
+        batch["points"][-1] = torch.nan
     return batch
 
 
-def states(pretext, engine, world, poisoned=False):
-    """The state after each step."""
-    with Engine(objective_for(pretext), SETTINGS, SEED, world).started(ENGINES[engine]) as stepper:
-        history = []
-        for step in range(SETTINGS.steps):
-            stepper.step(step, [batch_of(step, place, poisoned) for place in stepper.own_micro_batches])
-            state = stepper.state() | {"norms": stepper.optimiser.norms}
+def states(pretext, strategy, world, *, poisoned=False, saved=None, first=0, checkpoints=None, compile=False):
+    """This rank's part of the state after each step, and then the objective's tensors."""
+    objective = objective_for(pretext, world.size)
+    engine = make_engine(objective, settings_for(pretext), SEED, world, strategy)
+    example = engine.division.own_part(batch_of(pretext, 0, 0))
+    speed_up = (lambda gradients: gradients.speed_up(example, compile=True, graph=False)) if compile else None
+    history = []
+    with engine.started(saved, speed_up):
+        for step in range(first, STEPS):
+            own = engine.division.own_micro_batches
+            engine.step(step, [batch_of(pretext, step, place, poisoned) for place in own])
+            state = engine.state() | {"norms": engine.optimiser.norms}
             history.append({name: value.clone() for name, value in state.items()})
-    return history
+            if checkpoints and step == 0:
+                checkpoints.save(1, engine.state(), is_sharded=engine.optimiser.layout.is_sharded)
+    return [*history, {name: value.clone() for name, value in objective.state_dict().items()}]
 
 
-def whole_batch_gradient(pretext, world):
-    """The loss and averaged gradient on one global batch, with BatchNorm frozen."""
-    objective = pretext_over("pointnet-plain", pretext).eval()
-    prepared = objective.prepare(boxes(8))
-    own = torch.utils._pytree.tree_map(lambda x: x.chunk(world.size)[world.rank], prepared)
-    forward = torch.compile(objective, fullgraph=True, backend="eager") if world.size > 1 else objective
-    loss = forward(own)["loss"]
-    gradients = torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad])
-    outcome = torch.cat([loss.detach()[None], *(gradient.flatten() for gradient in gradients)])
-    return world.reduce(outcome) / world.size
+class Plugin(Objective):
+    """torch's own BatchNorm, on as many rows as the data gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Sequential(nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4, momentum=None), nn.Tanh())
+        self.sparse = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False), nn.Tanh())
+
+    def prepare(self, batch):
+        return batch["points"].float()
+
+    def forward(self, points):
+        features, chosen = self.dense(points.mT).mT, points[..., 0] > 0.2
+        return {"loss": self.sparse(features[chosen]).sum() / len(points)}
 
 
-def traced_and_eager_gradients(world):
-    """Both gradients of a loss over the whole batch, whose check has collectives inside."""
+def shared_gradient(encoder, method, division):
+    """One rank's weighted loss and gradient on a micro-batch of 8, and then its running statistics."""
+    torch.manual_seed(0)
+    batch = boxes(8)
+    if method == "plugin":
+        objective = Plugin()
+    elif method == "partseg":
+        network = ENCODERS.resolve({"name": encoder, "preset": "tiny"}).build()
+        objective = Segmentation(PointLabeller(network, 16, 3), None, POINTS)
+        batch["parts"] = batch["points"].abs().argmax(2).masked_fill(batch["points"][..., 0] > 0.2, -1)
+    elif method == "regions":
+        objective = pretext_over(encoder, "simsiam", region_weight=1, regions=4)
+    else:
+        objective = pretext_over(encoder, method, {"checkpointing": encoder == "pointmlp"})
+    own = tree_map(lambda x: x if x is None else division.own_part({"x": x})["x"], objective.prepare(batch))
+    with sharing_statistics(without_dropout(objective), division):
+        loss = division.loss_weight * objective(own)["loss"]
+        learning = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(loss, learning, materialize_grads=True)
+    statistics = [buffer.flatten() for name, buffer in objective.named_buffers() if "running" in name]
+    return loss.detach(), torch.cat([x.flatten() for x in gradients]), torch.cat(statistics)
+
+
+def traced():
+    """A compiler that traces as the real one does, and generates no code."""
     compile = torch.compile
-    with (
-        patch("torch.compile", lambda forward, **_: compile(forward, fullgraph=True, backend="aot_eager")),
-        Engine(pretext_over("pointnet-plain", "simclr"), SETTINGS, SEED, world).started(
-            ENGINES["ddp"]
-        ) as engine,
-    ):
-        batch = batch_of(0, world.rank)
-        eager = engine.gradients(batch, 0).gradient
-        engine.gradients.speed_up(batch, compile=True, graph=False)
-        return engine.gradients(batch, 0).gradient, eager
+    return patch("torch.compile", lambda f, options, **more: compile(f, backend="aot_eager", **more))
+
+
+def reached_by(world, folder):
+    reached = {}
+    for name, strategy in ENGINES.items():
+        for pretext in PRETEXTS:
+            with closing(Checkpoints(folder / f"{pretext}-{name}-{world.size}", None, world)) as checkpoints:
+                reached[pretext, name] = states(pretext, strategy, world, checkpoints=checkpoints)
+        if world.size == 2:
+            reached["poisoned", name] = states("byol", strategy, world, poisoned=True)
+    if world.size == 2:
+        for name in ("ddp", "zero0-flat", "zero0", "zero2", "zero3"):
+            reached["bf16", name] = states("byol", ENGINES[name]._replace(exchange="bf16"), world)
+        with traced():
+            reached["compiled"] = states("simclr", ENGINES["zero0-flat"], world, compile=True)
+    if world.size == 3:
+        for case in SHARED:
+            reached[case] = shared_gradient(*case, BatchDivision(8, 1, world.rank, 3))
+        for source, name in [("zero3-2", "zero2"), ("zero1-2", "zero3"), ("ddp-2", "zero3-offload")]:
+            saved = Checkpoints(folder / f"simclr-{source}", None, world).load(1)
+            reached["resumed", source] = states("simclr", ENGINES[name], world, saved=saved, first=1)
+    return reached
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     world = join_ranks(Workspace.at(folder))
-    reached = {pretext: whole_batch_gradient(pretext, world) for pretext in ("simclr", "swav", "jepa")}
-    reached["checked"] = traced_and_eager_gradients(world)
-    for engine in ENGINES:
-        reached |= {(pretext, engine): states(pretext, engine, world) for pretext in ("byol", "colorize")}
-        reached["poisoned", engine] = states("byol", engine, world, poisoned=True)
-    torch.save(reached, folder / f"rank{world.rank}.pt")
+    states("byol", ENGINES["zero0"], world)
+    gc.freeze()  # Every engine collects garbage, which would go through all that was imported.
+    torch.save(reached_by(world, folder), folder / f"{world.rank}-of-{world.size}.pt")
     world.leave()

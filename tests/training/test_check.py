@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 from tiny import POINTS, boxes, pretext_over
 from torch import nn
@@ -16,8 +17,7 @@ from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.geometry import KernelFailed
 from ssl3d.layers import full_precision, recompute_activations
 from ssl3d.pretexts import Objective
-from ssl3d.training import EngineSettings, TrainSettings, World, gradients
-from ssl3d.training.engine import Engine
+from ssl3d.training import TrainSettings, World, gradients
 from ssl3d.training.gradients import FastPathFailed
 
 FAMILIES = ["pointnet", "pointnet2", "dgcnn", "transformer", "pointmlp"]
@@ -42,7 +42,7 @@ def labelled(seed=0, device="cpu"):
 
 def started(objective, precision="bf16", world=ALONE):
     settings = TrainSettings(steps=20, batch_size=8, precision=precision)
-    return Engine(objective, settings, 0, world).started(EngineSettings(name="ddp"))
+    return tiny.started(objective, settings, world)
 
 
 def with_gradient_times(factor, loss):

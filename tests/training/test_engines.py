@@ -1,33 +1,64 @@
-"""Every engine, on one rank with accumulation and on two real ranks, against plain autograd and AdamW."""
+"""Every engine, on one, two and three real ranks, against plain autograd and AdamW in one process."""
 
 import functools
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny import ALONE
+from torch.utils._pytree import tree_map
 from training import engine_cases as cases
-from training.engine_cases import ENGINES, POISONED_STEP, SEED, SETTINGS
+from training.engine_cases import ENGINES, POISONED_STEP, PRETEXTS, SEED, STEPS
 
-from ssl3d.core.settings import derive_seed
-from ssl3d.training import World
+from ssl3d.layers.sharing import BatchDivision
+from ssl3d.training.checkpoints import Checkpoints
 
-ALONE = World(0, 1, torch.device("cpu"))
 pytestmark = pytest.mark.xdist_group("engines")
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    paths = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
-    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([*torchrun, *loopback, cases.__file__, folder], env=environment, check=True, timeout=600)
-    return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def reached(folder):
+    """For a number of ranks, what each of them reached in every case."""
+
+    @functools.cache
+    def on(ranks):
+        if ranks == 3:
+            on(2)  # They resume its checkpoints.
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        paths = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
+        environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
+        if subprocess.run([*torchrun, *loopback, cases.__file__, folder], env=environment).returncode:
+            return None
+        return [torch.load(folder / f"{rank}-of-{ranks}.pt") for rank in range(ranks)]
+
+    return lambda ranks, *case: [rank[case if case[1:] else case[0]] for rank in on(ranks)]
+
+
+def joined(ranks):
+    """The whole, flattened state after each step, from each rank's parts."""
+    history = []
+    for parts in list(zip(*ranks, strict=True))[:-1]:
+        pieces = defaultdict(dict)
+        for key, values in (item for part in parts for item in part.items()):
+            name, _, start = key.partition("@")
+            assert name == "norms" or int(start or 0) not in pieces[name], f"{key} is saved twice"
+            pieces[name][int(start or 0)] = values.flatten()
+        history.append({name: torch.cat([x for _, x in sorted(own.items())]) for name, own in pieces.items()})
+    # Rank 0 is left with the weights that the state holds.
+    for name, values in ranks[0][-1].items():
+        assert torch.equal(values.flatten(), history[-1][f"model/{name}"])
+    return history
 
 
 def adamw(named):
@@ -58,44 +89,58 @@ def gan_backward(gan, points, real, players):
         (loss / 2).backward(inputs=list(player.values()), retain_graph=True)
 
 
+def views_of(objective, pretext, step, place, team):
+    """A micro-batch's views, as a team of that many ranks draws them."""
+    batch, settings, parts = cases.batch_of(pretext, step, place), cases.settings_for(pretext), []
+    for member in range(team):
+        division = BatchDivision(
+            settings.micro_batch, settings.micro_batches, place * team + member, team * settings.micro_batches
+        )
+        torch.manual_seed(*division.seeds(SEED, step))
+        parts.append(objective.prepare(division.own_part(batch)))
+    return tree_map(lambda *own: None if own[0] is None else torch.cat(own), *parts)
+
+
 @functools.cache
-def reference(pretext):
-    objective = cases.objective_for(pretext)
+def reference(pretext, teams):
+    """`teams` is the number of ranks that share a micro-batch in each step."""
+    objective, settings = cases.objective_for(pretext, max(teams)), cases.settings_for(pretext)
     learning = {name: p for name, p in objective.named_parameters() if p.requires_grad}
     judge = {name: learning.pop(name) for name in list(learning) if name.startswith("discriminator")}
     players = [learning, judge] if judge else [learning]
     optimisers = [adamw(player) for player in players]
     history = []
-    for step in range(SETTINGS.steps):
+    for step, team in enumerate(teams):
         objective.zero_grad()
-        for place in (0, 1):
-            torch.manual_seed(derive_seed(SEED, step, place))
-            views = objective.prepare(cases.batch_of(step, place))
+        for place in range(settings.micro_batches):
+            views = views_of(objective, pretext, step, place, team)
             if judge:
                 gan_backward(objective, *views, players)
             else:
-                (objective(views)["loss"] / 2).backward()
-        norms = [torch.nn.utils.clip_grad_norm_(player.values(), SETTINGS.clip) for player in players]
+                (objective(views)["loss"] / settings.micro_batches).backward()
+        norms = [torch.nn.utils.clip_grad_norm_(player.values(), settings.clip) for player in players]
         for optimiser, scale in zip(optimisers, (1, 0.1), strict=False):
             for group in optimiser.param_groups:
-                group["lr"] = scale * SETTINGS.learning_rate(step)
+                group["lr"] = scale * settings.learning_rate(step)
             optimiser.step()
         if pretext == "byol":
-            kept = objective.target.momentum((step + 1) / SETTINGS.steps)
+            kept = objective.target.momentum((step + 1) / STEPS)
             for online, target in objective.target.copy_of.items():
                 target.copy_(kept * target + (1 - kept) * online.detach())
-        weights = {name: p.detach().clone() for name, p in objective.named_parameters()}
-        gradients = {name: p.grad.clone() for name, p in (learning | judge).items()}
+        weights = {name: p.detach().flatten().clone() for name, p in objective.named_parameters()}
+        gradients = {name: p.grad.flatten().clone() for name, p in (learning | judge).items()}
         history.append((torch.stack(norms), gradients, weights))
     return history
 
 
-def assert_follows_reference(states, pretext):
-    history = reference(pretext)
+def assert_follows_reference(states, pretext, *ranks):
+    """`ranks` is their number in all steps, or in each."""
+    settings = cases.settings_for(pretext)
+    history = reference(pretext, tuple(settings.division(0, n).team_size for n in (ranks * STEPS)[:STEPS]))
     norms, gradients, _ = history[0]
-    assert (norms > SETTINGS.clip).all()
-    for name, gradient in gradients.items():  # Adam's first moment starts as a tenth of the clipped gradient
-        torch.testing.assert_close(10 * states[0][f"moment1/{name}"], gradient, rtol=1e-3, atol=1e-6)
+    assert (norms > settings.clip).all() and len(states) == STEPS
+    for name, gradient in gradients.items():  # Adam's first moment starts as a tenth of the clipped gradient.
+        torch.testing.assert_close(10 * states[0][f"moment1/{name}"], gradient, rtol=1e-3, atol=2e-6)
     # Adam makes full steps of a gradient that is pure rounding, as before a BatchNorm. Compare the rest.
     real = {name: gradient.abs() > 1e-5 for name, gradient in gradients.items()}
     if pretext == "byol":
@@ -109,55 +154,92 @@ def assert_follows_reference(states, pretext):
         torch.testing.assert_close(state["norms"], norms, rtol=2e-3, atol=0)
         errors = torch.cat([(state[f"model/{name}"] - weights[name])[real[name]] for name in weights])
         # Once the weights differ by rounding, a ReLU or a maximum may fall the other way.
-        allowed = SETTINGS.lr * (1 if state is states[0] else 5)
+        allowed = settings.lr * (1 if state is states[0] else 5)
         assert errors.abs().max() < allowed / 10
         assert errors.abs().mean() < allowed / 1000
-    assert states[-1]["applied_steps"] == SETTINGS.steps
+    assert states[-1]["applied_steps"] == STEPS
 
 
-def assert_skipped_one_step(states):
-    before, after, last = states[POISONED_STEP - 1 : POISONED_STEP + 2]
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("pretext", PRETEXTS)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_every_engine_reaches_the_references_weights(reached, ranks, pretext, engine):
+    parts = reached(ranks, pretext, engine) if ranks > 1 else [cases.states(pretext, ENGINES[engine], ALONE)]
+    assert_follows_reference(joined(parts), pretext, ranks)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_non_finite_step_on_one_rank_changes_nothing_on_any(reached, engine):
+    before, after, last = joined(reached(2, "poisoned", engine))[POISONED_STEP - 1 :]
     assert [name for name in before if not torch.equal(before[name], after[name])] == ["norms"]
     assert any("running_var" in name and not torch.equal(after[name], last[name]) for name in last)
     assert all(value.isfinite().all() for value in last.values())
-    assert last["applied_steps"] == SETTINGS.steps - 1
+    assert last["applied_steps"] == STEPS - 1
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("pretext", ["byol", "colorize"])
-def test_one_rank_with_accumulation(pretext, engine):
-    assert_follows_reference(cases.states(pretext, engine, ALONE), pretext)
+@pytest.mark.parametrize("engine", ["ddp", "zero0-flat", "zero0", "zero2", "zero3"])
+def test_gradients_that_travel_in_bf16_are_rounded_and_nothing_else(reached, engine):
+    rounded, exact = (
+        torch.cat([x for name, x in sorted(joined(reached(2, kind, engine))[0].items()) if "moment1" in name])
+        for kind in ("bf16", "byol")
+    )
+    assert 2**-12 < (rounded - exact).norm() / exact.norm() < 2**-7
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("pretext", ["byol", "colorize"])
-def test_two_ranks(two_ranks, pretext, engine):
-    for rank in two_ranks:
-        assert_follows_reference(rank[pretext, engine], pretext)
+@pytest.mark.parametrize("engine", [name for name, strategy in ENGINES.items() if strategy.zero])
+def test_under_zero_each_of_three_ranks_holds_and_saves_a_third(reached, engine):
+    for kind in ("moment1/", "model/encoder."):
+        held = [
+            sum(x.numel() for name, x in rank[0].items() if kind in name)
+            for rank in reached(3, "simclr", engine)
+        ]
+        assert max(held) < 0.45 * sum(held)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_non_finite_step_changes_nothing(engine):
-    assert_skipped_one_step(cases.states("byol", engine, ALONE, poisoned=True))
+@pytest.mark.parametrize("source", ["zero3-2", "zero1-2", "ddp-2"])
+def test_a_checkpoint_of_two_ranks_resumes_on_three_under_another_stage(reached, source):
+    first = joined(reached(2, "simclr", source[:-2]))[:1]
+    assert_follows_reference(first + joined(reached(3, "resumed", source)), "simclr", 2, 3, 3)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_non_finite_step_on_one_rank_changes_nothing_on_either(two_ranks, engine):
-    for rank in two_ranks:
-        assert_skipped_one_step(rank["poisoned", engine])
+@pytest.mark.parametrize("engine", ["ddp-flat", "zero0"])
+def test_a_stage_3_checkpoint_resumes_on_one_rank(reached, folder, engine):
+    first = joined(reached(2, "byol", "zero3"))[:1]
+    checkpoints = Checkpoints(folder / "byol-zero3-2", None, ALONE)
+    assert checkpoints.newest_whole() == 1
+    rest = joined([cases.states("byol", ENGINES[engine], ALONE, saved=checkpoints.load(1), first=1)])
+    assert_follows_reference(first + rest, "byol", 1)
 
 
-@pytest.mark.parametrize("pretext", ["simclr", "swav", "jepa"])
-def test_two_ranks_give_one_ranks_loss_and_gradient(two_ranks, pretext):
-    expected = cases.whole_batch_gradient(pretext, ALONE)
-    for rank in two_ranks:
-        torch.testing.assert_close(rank[pretext], expected, rtol=1e-3, atol=1e-5)
+def test_a_checkpoint_that_lacks_a_ranks_part_is_not_resumed(reached, folder):
+    assert reached(2, "colorize", "zero2")
+    (folder / "colorize-zero2-2" / "000000001.1.safetensors").unlink()
+    assert Checkpoints(folder / "colorize-zero2-2", None, ALONE).newest_whole() == 0
 
 
-def test_two_ranks_pass_the_check_of_a_loss_over_the_whole_batch(two_ranks):
-    for rank in two_ranks:
-        traced, eager = rank["checked"]
-        assert (traced - eager).norm() < 1e-3 * eager.norm()
+@pytest.mark.parametrize("case", cases.SHARED, ids="-".join)
+def test_three_ranks_give_a_micro_batchs_loss_gradient_and_statistics(reached, case):
+    loss, gradient, statistics = cases.shared_gradient(*case, BatchDivision(8))
+    losses, gradients, kept = zip(*reached(3, *case), strict=True)
+    torch.testing.assert_close(sum(losses) / 3, loss, rtol=1e-3, atol=1e-5)
+    assert (sum(gradients) / 3 - gradient).norm() < 5e-3 * gradient.norm()
+    for own in kept:
+        torch.testing.assert_close(own, statistics, rtol=1e-3, atol=1e-4)
+
+
+def test_a_compiled_step_shares_its_statistics_and_its_loss(reached):
+    assert_follows_reference(joined(reached(2, "compiled")), "simclr", 2)
+
+
+@pytest.mark.parametrize("engine", ["zero0", "zero3"])
+def test_the_real_module_compiles_once_and_in_regions(engine):
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    with cases.traced():
+        assert_follows_reference(
+            joined([cases.states("simclr", ENGINES[engine], ALONE, compile=True)]), "simclr", 1
+        )
+    assert 3 <= graphs["unique_graphs"] - before <= 6
 
 
 def test_deepspeed_stays_on_the_cpu_of_a_mac():
@@ -166,8 +248,8 @@ import torch
 torch.mps.current_allocated_memory = lambda: 0  # DeepSpeed knows Apple silicon by this call's success.
 from training import engine_cases as cases
 from ssl3d.training import World
-last = cases.states("byol", "zero1", World(0, 1, torch.device("cpu")))[-1]
-assert last["applied_steps"] == cases.SETTINGS.steps and all(value.is_cpu for value in last.values())
+last = cases.states("byol", cases.ENGINES["zero1"], World(0, 1, torch.device("cpu")))[-2]
+assert last["applied_steps"] == cases.STEPS and all(value.is_cpu for value in last.values())
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)

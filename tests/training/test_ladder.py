@@ -14,6 +14,7 @@ from ssl3d.core.notation import read_assignments
 from ssl3d.runs import Folder
 from ssl3d.training import TrainSettings, plan_run
 from ssl3d.training.ladder import rungs
+from ssl3d.training.strategy import Strategy
 
 WORDS = [
     *("encoder=transformer", "pretext=simclr", *RUN[:2], "dataset=simpleshape-endless", *RUN[3:]),
@@ -57,10 +58,16 @@ def weights_of(workspace, *words):
 )
 def test_what_the_user_asks_for_is_on_every_rung(settings, names):
     train = TrainSettings(**{"steps": 2000} | settings)
-    assert [rung.name for rung in rungs(train, torch.device("cuda"))] == names.split()
-    assert [rung.name for rung in rungs(train, torch.device("cpu"))] == [
+    assert [rung.name for rung in rungs(train, torch.device("cuda"), Strategy())] == names.split()
+    assert [rung.name for rung in rungs(train, torch.device("cpu"), Strategy())] == [
         "compiled" if train.compile else "eager"
     ]
+
+
+@pytest.mark.parametrize(("zero", "names"), [(0, "compiled eager"), (2, "compiled eager"), (3, "eager")])
+def test_the_real_module_is_never_graphed(zero, names):
+    on_gpu = rungs(TrainSettings(steps=2000), torch.device("cuda"), Strategy("module", zero))
+    assert [rung.name for rung in on_gpu] == names.split()
 
 
 @pytest.mark.parametrize(

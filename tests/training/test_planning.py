@@ -96,7 +96,7 @@ def test_the_control_pools_alike_and_is_shared(plan, workspace):
         ({"train.batch_size": 1}, "train.batch_size"),
         ({"train.steps": 5, "train.epochs": 5}, "one of train.steps and train.epochs"),
         ({"train.micro_batch_size": 48}, "does not divide"),
-        ({"engine.zero": 3}, "ZeRO stage 3"),
+        ({"engine.zero": 3, "engine.step": "flat"}, "need engine.step=module"),
         ({"engine": "ddp", "engine.zero": 1}, "engine=deepspeed"),
         ({"seed": 2**70}, "seed"),
         ({"points": 4096}, "stores 2048"),

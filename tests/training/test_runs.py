@@ -7,9 +7,9 @@ import time
 
 import pytest
 import torch
-from tiny import RUN, boxes, pretext_over
+from tiny import RUN, boxes, pretext_over, started
 
-from ssl3d.core.errors import BadInput, Stopped, WorkFailed
+from ssl3d.core.errors import Stopped, WorkFailed
 from ssl3d.core.notation import read_assignments
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import InMemory
@@ -120,7 +120,9 @@ def test_a_signal_saves_and_a_damaged_checkpoint_falls_back(cli, workspace, stop
         older.write_bytes(b"")
     with folder.log.path.open("a") as log:
         log.write('{"step": 6, "time": 1')
-    assert Checkpoints(folder.checkpoints, None).newest_whole() == {"none": 5, "both": 0}.get(damage, 4)
+    assert Checkpoints(folder.checkpoints, None, ALONE).newest_whole() == {"none": 5, "both": 0}.get(
+        damage, 4
+    )
 
     cli("pretrain", *words)
     resumed = ending(folder)
@@ -133,9 +135,9 @@ def test_a_stopped_run_resumes_in_a_moved_workspace_under_another_engine(cli, wo
 
     words = [*BYOL, "train.steps=6"]
     stop_at(3)
-    cli("pretrain", *words, "engine.zero=2", status=1)
+    cli("pretrain", *words, "engine.zero=1", status=1)
     moved = Workspace.at(shutil.copytree(workspace.root, tmp_path / "elsewhere"))
-    cli("pretrain", *words, "engine.zero=2")
+    cli("pretrain", *words, "engine.zero=1")
     pretrain(moved, plan_run(moved, read_assignments([*words, "engine=ddp"])))
     assert ending(folder_of(moved, words)) == ending(folder_of(workspace, words))
 
@@ -284,9 +286,7 @@ def test_bf16_keeps_weights_statistics_and_averages_in_fp32():
     losses = []
     for precision in ("bf16", "fp32", "mixed"):
         settings = TrainSettings(steps=2, batch_size=8, precision=precision)
-        with Engine(pretext_over("transformer", "byol"), settings, 0, ALONE).started(
-            EngineSettings()
-        ) as engine:
+        with started(pretext_over("transformer", "byol"), settings) as engine:
             losses.append(engine.step(0, [boxes()])["loss"].item())
             assert {value.dtype for value in engine.state().values()} == {torch.float32, torch.int64}
     assert losses[0] != losses[1] == losses[2]
@@ -298,13 +298,3 @@ def test_a_signal_outside_the_loop_stops_at_once_and_is_no_failure(workspace):
     with pytest.raises(Stopped):
         perform(workspace, record, lambda *_: signal.raise_signal(signal.SIGTERM))
     assert Folder.of(workspace, record).state() == "planned"
-
-
-def test_ranks_must_share_the_micro_batches_evenly():
-    settings = TrainSettings(steps=1, batch_size=12, micro_batch_size=3)
-    settings.check_ranks(2)
-    settings.check_ranks(4, whole_batch=True)
-    with pytest.raises(BadInput, match=r"train\.micro_batch_size=4"):
-        settings.check_ranks(3)
-    with pytest.raises(BadInput, match=r"cannot accumulate.*train\.micro_batch_size=6"):
-        settings.check_ranks(2, whole_batch=True)
