@@ -21,11 +21,12 @@ class Propagation(nn.Module):
         self.coarser = Linear(coarser_width, width, bias=False)
         self.norm = BatchNorm(width)
 
-    def forward(self, level: Level, coarser: Level) -> Level:
-        spread = self.coarser(coarser.features)
-        if coarser.points is not level.points:
-            spread = interpolate(level.points, coarser.points, spread)
-        return Level(level.points, self.norm(self.own(level.features) + spread).relu())
+    def forward(self, level: Level, coarser: Tensor, coarser_points: Tensor | None) -> Tensor:
+        """Return the level's new features. Without `coarser_points`, the `coarser` ones lie at its points."""
+        spread = self.coarser(coarser)
+        if coarser_points is not None:
+            spread = interpolate(level.points, coarser_points, spread)
+        return self.norm(self.own(level.features) + spread).relu()
 
 
 class PointDecoder(nn.Module):
@@ -46,7 +47,11 @@ class PointDecoder(nn.Module):
         """Return a feature (B, N, width) for each of the `points` (B, N, 3), given their encoding."""
         levels = (*reversed(encoding.levels), Level(points, points))
         # One row of pooled features broadcasts over the coarsest level's points.
-        decoded = Level(levels[0].points, encoding.pooled.unsqueeze(1))
+        decoded, place = encoding.pooled.unsqueeze(1), levels[0].points
         for step, level in zip(self.steps, levels, strict=True):
-            decoded = recomputed(step, level, decoded, enabled=self.checkpointing)
-        return recomputed(self.out, self.dropout(decoded.features), enabled=self.checkpointing)
+            elsewhere = None if place is level.points else place
+            decoded, place = (
+                recomputed(step, level, decoded, elsewhere, enabled=self.checkpointing),
+                level.points,
+            )
+        return recomputed(self.out, self.dropout(decoded), enabled=self.checkpointing)

@@ -15,6 +15,7 @@ from ssl3d.layers import (
     in_chunks,
     linear,
     max_over,
+    most_clouds,
     recomputed,
     widened,
 )
@@ -131,9 +132,8 @@ class PointMlp(Encoder):
             points, features = levels[-1]
             centres = take(points, anchors)
             index = nearest_neighbours(centres, points, settings.neighbours)
-            lean = settings.checkpointing or (
-                depth < 2 and index.numel() * stage.values_per_edge >= _RECOMPUTED_FROM
-            )
+            edges = most_clouds(len(index)) * index[0].numel()
+            lean = settings.checkpointing or (depth < 2 and edges * stage.values_per_edge >= _RECOMPUTED_FROM)
             levels.append(Level(centres, recomputed(stage, features, anchors, index, enabled=lean)))
             # The centres are in FPS order, so their first ones are the next FPS sample.
             count = min(settings.anchors // 2 ** (depth + 1), centres.shape[1])

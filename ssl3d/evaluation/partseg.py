@@ -18,6 +18,7 @@ from ssl3d.evaluation.networks import CLOUDS_AT_ONCE, PointLabeller, best_part, 
 from ssl3d.evaluation.shapes import Shapes, stratified
 from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.layers import micro_batch_sum
 from ssl3d.models import Model, ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
 from ssl3d.pretexts.colorize import signed_colors
@@ -59,12 +60,11 @@ class Segmentation(Objective):
         points, parts = views["points"], views["parts"].long().flatten()
         encoding = self.segmenter.encoder(points)
         logits = self.segmenter.head(self.segmenter.decoder(points, encoding)).flatten(0, 1)
-        labelled = (parts != _UNLABELLED).sum().clamp(min=1)
         summed = F.cross_entropy(logits.float(), parts, ignore_index=_UNLABELLED, reduction="sum")
-        scalars = {
-            "loss": summed / labelled + encoding.penalty,
-            "train_accuracy": (logits.argmax(1) == parts).sum() / labelled,
-        }
+        counts = (parts != _UNLABELLED).sum(), (logits.argmax(1) == parts).sum()
+        summed, labelled, hits = micro_batch_sum(torch.stack([summed, *counts]))
+        labelled = labelled.clamp(min=1)
+        scalars = {"loss": summed / labelled + encoding.penalty, "train_accuracy": hits / labelled}
         if self.color_decoder and self.color_head:
             colors = self.color_head(self.color_decoder(points, encoding)).float().tanh()
             scalars["color_l1"] = F.l1_loss(colors, signed_colors(views["colors"]))

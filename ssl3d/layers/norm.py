@@ -88,6 +88,14 @@ def _pooled_over_team(mean: Tensor, variance: Tensor, samples: int) -> tuple[Ten
     return tuple(x.to(mean.dtype) for x in pooled)  # type: ignore[return-value]
 
 
+def micro_batch_variance(rows: Tensor) -> Tensor:
+    """Return the unbiased variance (C) of the micro-batch's rows, given this rank's `rows` (R, C)."""
+    if not is_shared():
+        return rows.var(0)
+    _, variance, correction = _pooled_over_team(rows.mean(0), rows.var(0, correction=0), len(rows))
+    return variance * correction
+
+
 def _normalised_with_team(norm: Any, rows: Tensor) -> Tensor:
     """Apply a BatchNorm to this rank's `rows` (R, C), with the statistics of all rows of the micro-batch."""
     scale, shift = _affine(norm, *_tracked(norm, Moments(*_RowMoments.apply(rows), len(rows))))

@@ -11,6 +11,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.registry import Component
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, EncoderSettings, Encoding
+from ssl3d.layers.norm import micro_batch_variance
 from ssl3d.pretexts.objective import Objective, Scalars
 
 Illustration = dict[str, tuple[Tensor, ...]]
@@ -98,4 +99,4 @@ def scalars_of(loss: Tensor, encoding: Encoding, **more: Tensor) -> Scalars:
 
 def spread(features: Tensor) -> Tensor:
     """Return how much the directions of `features` (B, D) differ: 1 if evenly spread, 0 if collapsed."""
-    return F.normalize(features.detach().float(), dim=-1).var(0).sum().sqrt()
+    return micro_batch_variance(F.normalize(features.detach().float(), dim=-1)).sum().sqrt()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ssl3d.encoders import Encoder, Encoding
 from ssl3d.geometry import nearest_neighbours, random_indices, take
-from ssl3d.layers import Linear
+from ssl3d.layers import Linear, micro_batch_sum
 from ssl3d.pretexts.masks import cells
 from ssl3d.pretexts.views import View
 
@@ -53,12 +53,12 @@ class RegionAgreement(nn.Module):
     def forward(self, encodings: list[Encoding], regions: list[Regions]) -> Tensor:
         """Return minus the mean cosine over the cells that both views show."""
         shared = (regions[0].members.any(-1) & regions[1].members.any(-1)).float()
-        weights = (shared / shared.sum().clamp(min=1)).unsqueeze(-1)
+        weights = (shared / micro_batch_sum(shared.sum()).clamp(min=1)).unsqueeze(-1)
         pooled = torch.stack([self._project(*pair) for pair in zip(encodings, regions, strict=True)]).float()
         # Centred, so that one answer for all cells earns nothing.
-        projections = pooled - (pooled * weights).sum((1, 2), keepdim=True)
+        projections = pooled - micro_batch_sum((pooled * weights).sum((1, 2), keepdim=True))
         cosine = F.cosine_similarity(self.predictor(projections).float(), projections.flip(0).detach(), -1)
-        return -(cosine.mean(0) * weights.squeeze(-1)).sum()
+        return -micro_batch_sum((cosine.mean(0) * weights.squeeze(-1)).sum())
 
     def _project(self, encoding: Encoding, regions: Regions) -> Tensor:
         features = encoding.at(regions.points)

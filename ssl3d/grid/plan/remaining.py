@@ -36,11 +36,12 @@ def datasets_to_generate(plan: Plan, records: Iterable[Record]) -> list[str]:
 def usable_ranks(job: Job, offered: int) -> int:
     """Return how many ranks a pretraining job takes, or refuse a number that cannot share its batch.
 
-    A loss over the whole batch takes no more than it has micro-batches.
+    A loss over the whole batch takes a multiple of its number of micro-batches.
     """
     assert job.run
     run = RunSettings.read(job.run.settings)
-    ranks = min(offered, run.train.micro_batches) if run.pretext.whole_batch else offered
+    spare = offered % run.train.micro_batches if run.pretext.whole_batch else 0
+    ranks = offered - spare or offered
     try:
         run.train.check_ranks(ranks, whole_batch=run.pretext.whole_batch)
     except BadInput as error:
