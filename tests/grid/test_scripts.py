@@ -119,7 +119,7 @@ def test_users_text_stays_text(cli, ablation, workspace):
         ("cluster.time=1", "no time before the warning"),
         ("cluster.encoders.pointmpl.gpus=2", "Did you mean 'pointmlp'"),
         ("cluster.encoders.dgcnn.gpu=2", "cluster.encoders.dgcnn.gpus"),
-        ("cluster.gpus=2", "Set train.micro_batch_size=2"),
+        ("cluster.gpus=8", "each needs a cloud"),
     ],
 )
 def test_a_bad_cluster_file_is_refused(cli, ablation, word, message):

@@ -172,7 +172,7 @@ def test_formats_of_a_newer_version_are_refused_and_left_alone(cli, workspace, s
     words = [*BYOL, "train.steps=4"]
     folder = folder_of(workspace, words)
     with monkeypatch.context() as future:
-        future.setattr("ssl3d.training.checkpoints.FORMAT", 2)
+        future.setattr("ssl3d.training.checkpoints.FORMAT", 99)
         stop_at(2)
         cli("pretrain", *words, status=1)
     assert "Upgrade ssl3d" in cli("pretrain", *words, status=2)
