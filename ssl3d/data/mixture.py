@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -20,6 +21,10 @@ def describe_mixture(name: str, members: Sequence[DatasetInfo], weights: Sequenc
         if member.splits:
             member.require(split="train")
     finite = all(member.splits for member in members)
+    ups = {member.up for member in members if "up" in member.origin}
+    origin: dict[str, Any] = {
+        "mixture": {member.name: weight for member, weight in zip(members, weights, strict=True)}
+    }
     return DatasetInfo(
         name=name,
         fingerprint=digest([member.fingerprint for member in members], list(map(str, _shares(weights)))),
@@ -30,7 +35,7 @@ def describe_mixture(name: str, members: Sequence[DatasetInfo], weights: Sequenc
         class_parts=[],
         stored=all(member.stored for member in members),
         size=sum(member.size for member in members),
-        origin={"mixture": {member.name: weight for member, weight in zip(members, weights, strict=True)}},
+        origin=origin | ({"up": ups.pop()} if len(ups) == 1 else {}),
         datasets=[dataset for member in members for dataset in member.datasets],
     )
 

@@ -2,11 +2,13 @@
 
 from ssl3d.core.registry import Registry
 from ssl3d.encoders.base import Encoder, EncoderSettings, Encoding, Level
+from ssl3d.encoders.channels import XYZ, Channels
 from ssl3d.encoders.decoder import PointDecoder
 from ssl3d.encoders.dgcnn import DgcnnSettings
 from ssl3d.encoders.pointmlp import PointMlpSettings
 from ssl3d.encoders.pointnet import PointNetSettings
 from ssl3d.encoders.pointnet2 import PointNet2Settings
+from ssl3d.encoders.size import build_encoder
 from ssl3d.encoders.surfels import SurfelSettings
 from ssl3d.encoders.transformer import TransformerSettings
 
@@ -23,4 +25,14 @@ ENCODERS.add("pointmlp", PointMlpSettings)
 ENCODERS.add("pointmlp-elite", PointMlpSettings, elite=True, width=32)
 ENCODERS.add("surfels", SurfelSettings)
 
-__all__ = ["ENCODERS", "Encoder", "EncoderSettings", "Encoding", "Level", "PointDecoder"]
+__all__ = [
+    "ENCODERS",
+    "XYZ",
+    "Channels",
+    "Encoder",
+    "EncoderSettings",
+    "Encoding",
+    "Level",
+    "PointDecoder",
+    "build_encoder",
+]

@@ -1,16 +1,17 @@
 """What every encoder is to the pretexts and tasks, none of which knows a concrete one."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.registry import Component
 from ssl3d.core.settings import Unhashed
-from ssl3d.geometry import Patches, interpolate
+from ssl3d.encoders.channels import XYZ, Channels, InputNames
+from ssl3d.geometry import Patches, interpolate, xyz
 
 TINY_PATCHES = {"patches": 8, "patch_size": 8}
 SMALL_PATCHES = {"patches": 32, "patch_size": 16}
@@ -32,11 +33,14 @@ class Encoding(NamedTuple):
     """A regulariser that whoever trains the encoder adds to the loss."""
 
     def at(self, points: Tensor) -> Tensor:
-        """Return the features (B, Q, sum of the level widths) of all levels at `points` (B, Q, 3)."""
+        """Return the features (B, Q, sum of the level widths) of all levels at `points` (B, Q, C)."""
+        points = xyz(points)
         return torch.cat([interpolate(points, *level) for level in self.levels], -1)
 
 
 class EncoderSettings(Component):
+    inputs: InputNames = "xyz"
+    """What the network is given: xyz, and any of rgb, normals, intensity and size, joined by `+`."""
     patches: PositiveInt = 64
     """Patches that a cloud is cut into, by masked pretexts and by the Transformer itself."""
     patch_size: PositiveInt = 32
@@ -45,9 +49,29 @@ class EncoderSettings(Component):
 
     trainable: ClassVar[bool] = True
     """False for an encoder that has nothing to learn, and so needs no pretext."""
+    takes_channels: ClassVar[bool] = False
+    """Whether the network takes `channels.width` values a point, and not just its coordinates."""
+
+    @model_validator(mode="after")
+    def _takes_its_inputs(self) -> Self:
+        if self.channels.per_point != XYZ and not self.takes_channels:
+            raise ValueError(
+                f"The encoder {self.name} takes only xyz and size, not inputs={self.inputs}. "
+                "docs/encoders.md says how to let it take more"
+            )
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        # Not through `as_before`, which a subclass may replace.
+        return {key: value for key, value in super().identity().items() if (key, value) != ("inputs", "xyz")}
 
     @abstractmethod
-    def build(self) -> "Encoder": ...
+    def build(self) -> "Encoder":
+        """Return the network for the per-point inputs. `build_encoder` adds the size to any network."""
+
+    @property
+    def channels(self) -> Channels:
+        return Channels.of(self.inputs)
 
     @property
     def fewest_points(self) -> int:
@@ -63,11 +87,12 @@ class EncoderSettings(Component):
 
 
 class Encoder(nn.Module):
-    """A network from clouds (B, N, 3) to an `Encoding`. A subclass needs only `forward`."""
+    """A network from clouds (B, N, C) to an `Encoding`. A subclass needs only `forward`."""
 
     def __init__(self, settings: EncoderSettings, pooled_width: int, level_widths: tuple[int, ...]) -> None:
         super().__init__()
         self.settings = settings
+        self.channels = settings.channels
         self.pooled_width = pooled_width
         self.level_widths = level_widths
 
@@ -95,8 +120,12 @@ class Encoder(nn.Module):
         """Refuse what is not a batch of large enough clouds."""
         if not (torch.is_tensor(points) and points.is_floating_point()):
             raise BadInput("An encoder takes a tensor of floats. Use torch.as_tensor(points).float().")
-        if points.dim() != 3 or points.shape[2] != 3:
-            raise BadInput(f"An encoder takes clouds of shape (B, N, 3), not {tuple(points.shape)}.")
+        if points.dim() != 3 or points.shape[2] != self.channels.width:
+            raise BadInput(
+                f"An encoder with inputs={self.settings.inputs} takes clouds of shape "
+                f"(B, N, {self.channels.width}), not {tuple(points.shape)}. "
+                "`encoder.channels.join` makes them of a batch's fields."
+            )
         if points.shape[1] < self.settings.fewest_points:
             raise BadInput(
                 f"The encoder {self.settings.name} needs clouds of at least {self.settings.fewest_points} "

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ssl3d.encoders.base import Encoder, Encoding, Level
-from ssl3d.geometry import interpolate
+from ssl3d.geometry import interpolate, xyz
 from ssl3d.layers import BatchNorm, Linear, LinearNormAct, recomputed
 
 _DROPOUT = 0.5
@@ -35,7 +35,8 @@ class PointDecoder(nn.Module):
     def __init__(self, encoder: Encoder, width: int = 128) -> None:
         super().__init__()
         self.width, self.checkpointing = width, encoder.settings.checkpointing
-        own_widths = (*reversed(encoder.level_widths), 3)
+        self.point_width = encoder.channels.per_point.width
+        own_widths = (*reversed(encoder.level_widths), self.point_width)
         self.steps = nn.ModuleList(
             Propagation(own_width, 2 * width if step else encoder.pooled_width, 2 * width)
             for step, own_width in enumerate(own_widths)
@@ -43,9 +44,9 @@ class PointDecoder(nn.Module):
         self.dropout = nn.Dropout(_DROPOUT)
         self.out = LinearNormAct(2 * width, width, bias=False)
 
-    def forward(self, points: Tensor, encoding: Encoding) -> Tensor:
-        """Return a feature (B, N, width) for each of the `points` (B, N, 3), given their encoding."""
-        levels = (*reversed(encoding.levels), Level(points, points))
+    def forward(self, clouds: Tensor, encoding: Encoding) -> Tensor:
+        """Return a feature (B, N, width) for each point of `clouds` (B, N, C), given their encoding."""
+        levels = (*reversed(encoding.levels), Level(xyz(clouds), clouds[..., : self.point_width]))
         # One row of pooled features broadcasts over the coarsest level's points.
         decoded, place = encoding.pooled.unsqueeze(1), levels[0].points
         for step, level in zip(self.steps, levels, strict=True):

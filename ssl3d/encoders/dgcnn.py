@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
-from ssl3d.geometry import nearest_neighbours
+from ssl3d.geometry import nearest_neighbours, xyz
 from ssl3d.layers import (
     EdgeLinearNormAct,
     LinearNormAct,
@@ -28,6 +28,7 @@ class DgcnnSettings(EncoderSettings):
     """The width of the first two EdgeConvs. The others are 2 and 4 times as wide, the last layer 16."""
     neighbours: PositiveInt = 20
 
+    takes_channels: ClassVar = True
     presets: ClassVar = {
         "tiny": {**TINY_PATCHES, "width": 4, "neighbours": 4},
         "small": {**SMALL_PATCHES, "width": 16, "neighbours": 10},
@@ -80,19 +81,20 @@ class Dgcnn(Encoder):
     def __init__(self, settings: DgcnnSettings) -> None:
         widths = tuple(factor * settings.width for factor in (1, 1, 2, 4))
         super().__init__(settings, 4 * sum(widths), widths)
-        self.convs = nn.ModuleList(EdgeConv(*pair) for pair in pairwise((3, *widths)))
+        self.convs = nn.ModuleList(EdgeConv(*pair) for pair in pairwise((self.channels.width, *widths)))
         self.pool = Pooling(sum(widths), 2 * sum(widths))
 
-    def forward(self, points: Tensor) -> Encoding:
-        self.check(points)
+    def forward(self, clouds: Tensor) -> Encoding:
+        self.check(clouds)
+        points = xyz(clouds)
         # In bf16, the differences between neighbouring coordinates would be coarse.
         with full_precision(points):
-            outputs = [self._convolve(self.convs[0], points)]
+            outputs = [self._convolve(self.convs[0], clouds, points)]
         for conv in self.convs[1:]:
-            outputs.append(self._convolve(conv, outputs[-1]))
+            outputs.append(self._convolve(conv, outputs[-1], outputs[-1]))
         pooled = recomputed(self.pool, *outputs, enabled=self.settings.checkpointing)
         return Encoding(pooled, tuple(Level(points, output) for output in outputs))
 
-    def _convolve(self, conv: nn.Module, x: Tensor) -> Tensor:
-        index = nearest_neighbours(x, x, self.settings.neighbours)
+    def _convolve(self, conv: nn.Module, x: Tensor, space: Tensor) -> Tensor:
+        index = nearest_neighbours(space, space, self.settings.neighbours)
         return recomputed(conv, x, index, enabled=self.settings.checkpointing)

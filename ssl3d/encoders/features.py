@@ -15,7 +15,7 @@ _POINTS_AT_ONCE = {"cpu": 8 * 1024, "cuda": 64 * 1024}
 
 @torch.no_grad()
 def pooled_features(encoder: Encoder, points: Tensor) -> Tensor:
-    """Encode `points` (B, N, 3) on the encoder's device, and return the features (B, D) on the CPU."""
+    """Encode `points` (B, N, C) on the encoder's device, and return the features (B, D) on the CPU."""
     device = next(chain(encoder.parameters(), encoder.buffers())).device
     features = torch.empty(len(points), encoder.pooled_width, device=device)
     size = max(1, _POINTS_AT_ONCE[device.type] // points.shape[1])

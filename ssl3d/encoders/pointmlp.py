@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
-from ssl3d.geometry import farthest_points, nearest_neighbours, take
+from ssl3d.geometry import farthest_points, nearest_neighbours, take, xyz
 from ssl3d.layers import (
     EdgeLinearNormAct,
     LinearNormAct,
@@ -38,6 +38,7 @@ class PointMlpSettings(EncoderSettings):
     elite: bool = False
     """Fewer blocks, with bottlenecks a quarter as wide, and a last stage that does not widen."""
 
+    takes_channels: ClassVar = True
     presets: ClassVar = {
         "tiny": {**TINY_PATCHES, "width": 4, "anchors": 32, "neighbours": 4},
         "small": {**SMALL_PATCHES, "width": 16, "anchors": 64, "neighbours": 12},
@@ -116,16 +117,16 @@ class PointMlp(Encoder):
         stages = _ELITE_STAGES if settings.elite else _STAGES
         widths = (settings.width, *(factor * settings.width for factor, _ in stages))
         super().__init__(settings, widths[-1], widths)
-        self.embedding = LinearNormAct(3, settings.width, bias=False)
+        self.embedding = LinearNormAct(self.channels.width, settings.width, bias=False)
         self.stages = nn.ModuleList(
             Stage(in_width, width, width // 4 if settings.elite else width, blocks)
             for in_width, width, (_, blocks) in zip(widths, widths[1:], stages, strict=False)
         )
 
-    def forward(self, points: Tensor) -> Encoding:
-        self.check(points)
-        settings = self.settings
-        levels = [Level(points, self.embedding(points))]
+    def forward(self, clouds: Tensor) -> Encoding:
+        self.check(clouds)
+        settings, points = self.settings, xyz(clouds)
+        levels = [Level(points, self.embedding(clouds))]
         anchors = farthest_points(points, min(settings.anchors, points.shape[1]))
         for depth, stage in enumerate(self.stages):
             assert isinstance(stage, Stage)

@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
+from ssl3d.geometry import xyz
 from ssl3d.layers import Linear, LinearNormAct, full_precision, mlp, recomputed, widened
 
 
@@ -18,6 +19,7 @@ class PointNetSettings(EncoderSettings):
     orthogonality: NonNegativeFloat = 0.001
     """The weight of the penalty ‖AAᵀ − I‖ on the feature transform A."""
 
+    takes_channels: ClassVar = True
     presets: ClassVar = {"tiny": {**TINY_PATCHES, "width": 8}, "small": {**SMALL_PATCHES, "width": 32}}
 
     def build(self) -> "PointNet":
@@ -37,17 +39,18 @@ class GlobalFeature(nn.Module):
 
 
 class TNet(nn.Module):
-    """A network that predicts a matrix (B, size, size) with which to transform row vectors (B, N, size)."""
+    """A network from features (B, N, in_width) to a matrix (B, size, size) that transforms row vectors."""
 
-    def __init__(self, size: int, width: int) -> None:
+    def __init__(self, in_width: int, size: int, width: int) -> None:
         super().__init__()
-        self.local = LinearNormAct(size, width)
+        self.size = size
+        self.local = LinearNormAct(in_width, width)
         self.pool = GlobalFeature(width, slope=0)
         self.head = mlp(16 * width, 8 * width, 4 * width)
         self.out = Linear(4 * width, size * size)
 
     def forward(self, x: Tensor) -> Tensor:
-        size = x.shape[-1]
+        size = self.size
         change = self.out(self.head(self.pool(self.local(x))))
         return widened(change).view(-1, size, size) + torch.eye(size, device=x.device)
 
@@ -60,19 +63,19 @@ class PointNet(Encoder):
     def __init__(self, settings: PointNetSettings) -> None:
         width = settings.width
         super().__init__(settings, 16 * width, (width,))
-        self.input_transform = TNet(3, width) if settings.input_transform else None
-        self.local = LinearNormAct(3, width)
-        self.feature_transform = TNet(width, width) if settings.feature_transform else None
+        self.input_transform = TNet(self.channels.width, 3, width) if settings.input_transform else None
+        self.local = LinearNormAct(self.channels.width, width)
+        self.feature_transform = TNet(width, width, width) if settings.feature_transform else None
         self.pool = GlobalFeature(width, slope=1)
 
-    def forward(self, points: Tensor) -> Encoding:
-        self.check(points)
+    def forward(self, clouds: Tensor) -> Encoding:
+        self.check(clouds)
         lean = self.settings.checkpointing
-        aligned = points
+        points, aligned = xyz(clouds), clouds
         if self.input_transform is not None:
-            matrix = recomputed(self.input_transform, points, enabled=lean)
+            matrix = recomputed(self.input_transform, clouds, enabled=lean)
             with full_precision(points):
-                aligned = points @ matrix
+                aligned = self.channels.changed(clouds, position=lambda x: x @ matrix)
 
         local = self.local(aligned)
         penalty: Tensor | float = 0.0

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ssl3d.encoders.base import SMALL_PATCHES, TINY_PATCHES, Encoder, EncoderSettings, Encoding, Level
-from ssl3d.geometry import ball_neighbours, farthest_points, take
+from ssl3d.geometry import ball_neighbours, farthest_points, take, xyz
 from ssl3d.layers import EdgeLinearNormAct, LinearNormAct, full_precision, in_chunks, linear, recomputed
 
 
@@ -36,6 +36,7 @@ class PointNet2Settings(EncoderSettings):
     """The first level's radius and group size. The second doubles both."""
     multi_scale: bool = False
 
+    takes_channels: ClassVar = True
     presets: ClassVar = {
         "tiny": {**TINY_PATCHES, "width": 4, "centres": 32, "radius": 0.5, "neighbours": 4},
         "small": {**SMALL_PATCHES, "width": 24, "centres": 128, "radius": 0.25, "neighbours": 12},
@@ -99,7 +100,7 @@ class PointNet2(Encoder):
     settings: PointNet2Settings
 
     def __init__(self, settings: PointNet2Settings) -> None:
-        widths, levels = [3], []
+        widths, levels = [settings.channels.width], []
         for scales in _MULTI_SCALE if settings.multi_scale else _SINGLE_SCALE:
             levels.append([Ball(widths[-1], scale, settings) for scale in scales])
             widths.append(sum(ball.width for ball in levels[-1]))
@@ -107,10 +108,11 @@ class PointNet2(Encoder):
         self.fine, self.coarse = (nn.ModuleList(balls) for balls in levels)
         self.pool = GlobalBall(widths[-1], settings.width)
 
-    def forward(self, points: Tensor) -> Encoding:
-        self.check(points)
+    def forward(self, clouds: Tensor) -> Encoding:
+        self.check(clouds)
+        points = xyz(clouds)
         centres = take(points, farthest_points(points, min(self.settings.centres, points.shape[1])))
-        fine = self._abstract(self.fine, Level(points, points), centres)
+        fine = self._abstract(self.fine, Level(points, clouds), centres)
         # The centres are in FPS order, so their first ones are the next FPS sample.
         coarse = self._abstract(self.coarse, fine, centres[:, : self.settings.centres // 4])
         return Encoding(recomputed(self.pool, *coarse, enabled=self.settings.checkpointing), (fine, coarse))

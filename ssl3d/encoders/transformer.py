@@ -31,6 +31,7 @@ class TransformerSettings(EncoderSettings):
     pooling: Literal["auto", "class", "mean"] = "auto"
     """`class` is class token ‖ max. `mean` is max ‖ mean, and has no class token."""
 
+    takes_channels: ClassVar = True
     presets: ClassVar = {
         "tiny": {**TINY_PATCHES, "width": 32, "depth": 2, "heads": 2, "embedding_width": 8},
         "small": {**SMALL_PATCHES, "width": 96, "depth": 4, "heads": 3, "embedding_width": 32},
@@ -54,11 +55,11 @@ class TransformerSettings(EncoderSettings):
 
 
 class PatchEmbedding(nn.Module):
-    """A small PointNet from patches (B, G, K, 3) to tokens (B, G, width)."""
+    """A small PointNet from patches (B, G, K, in_width) to tokens (B, G, width)."""
 
-    def __init__(self, hidden: int, width: int) -> None:
+    def __init__(self, in_width: int, hidden: int, width: int) -> None:
         super().__init__()
-        self.lift = LinearNormAct(3, hidden)
+        self.lift = LinearNormAct(in_width, hidden)
         self.local = Linear(hidden, 2 * hidden)
         self.join = LinearNormAct(4 * hidden, 4 * hidden)
         self.out = Linear(4 * hidden, width)
@@ -66,7 +67,7 @@ class PatchEmbedding(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         if self.training:
             return self._embed(patches)
-        return in_chunks(self._embed, patches, values_each=patches[0].numel() // 3 * self.out.in_features)
+        return in_chunks(self._embed, patches, values_each=patches[0, ..., 0].numel() * self.out.in_features)
 
     def _embed(self, patches: Tensor) -> Tensor:
         lifted = self.lift(patches)
@@ -94,7 +95,7 @@ class Transformer(Encoder):
         taps = sorted({(depth * third - 1) // 3 for third in (1, 2, 3)})
         super().__init__(settings, 2 * width, (width,) * len(taps))
         self.taps = taps
-        self.embedding = PatchEmbedding(settings.embedding_width, width)
+        self.embedding = PatchEmbedding(self.channels.width, settings.embedding_width, width)
         self.stack = TransformerStack(
             width, depth, settings.heads, settings.drop_path, checkpointing=settings.checkpointing
         )
@@ -103,9 +104,9 @@ class Transformer(Encoder):
             self.class_token = nn.Parameter(small_normal(torch.empty(1, 1, width)))
             self.class_position = nn.Parameter(small_normal(torch.empty(1, 1, width)))
 
-    def forward(self, points: Tensor) -> Encoding:
-        self.check(points)
-        return self.encode_patches(make_patches(points, self.settings.patches, self.settings.patch_size))
+    def forward(self, clouds: Tensor) -> Encoding:
+        self.check(clouds)
+        return self.encode_patches(make_patches(clouds, self.settings.patches, self.settings.patch_size))
 
     def encode_patches(self, patches: Patches) -> Encoding:
         layers = self._layers(patches)

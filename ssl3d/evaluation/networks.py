@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl3d.core.errors import BadInput
-from ssl3d.encoders import Encoder, PointDecoder
+from ssl3d.encoders import Encoder, PointDecoder, build_encoder
 from ssl3d.evaluation.features import finite
 from ssl3d.layers import Linear, mlp
 from ssl3d.models import Model
@@ -15,31 +15,31 @@ CLOUDS_AT_ONCE = 32
 
 
 class TaskNetwork(nn.Module):
-    """`forward` maps clouds (B, N, 3) to the head's outputs and the encoder's penalty."""
+    """`forward` maps clouds (B, N, C) to the head's outputs and the encoder's penalty."""
 
     @torch.no_grad()
-    def outputs(self, points: Tensor) -> Tensor:
-        """Return the head's outputs for any number of clouds (B, N, 3), in fp32 and on the CPU."""
+    def outputs(self, clouds: Tensor) -> Tensor:
+        """Return the head's outputs for any number of clouds (B, N, C), in fp32 and on the CPU."""
         device = next(self.parameters()).device
-        batches = [self(batch.to(device).float())[0] for batch in points.split(CLOUDS_AT_ONCE)]
+        batches = [self(batch.to(device).float())[0] for batch in clouds.split(CLOUDS_AT_ONCE)]
         return finite(torch.cat(batches).cpu())
 
 
 class Classifier(TaskNetwork):
-    """It maps clouds (B, N, 3) to logits (B, classes)."""
+    """It maps clouds (B, N, C) to logits (B, classes)."""
 
     def __init__(self, encoder: Encoder, classes: int) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = nn.Sequential(*mlp(encoder.pooled_width, 256, 256, dropout=0.5), Linear(256, classes))
 
-    def forward(self, points: Tensor) -> tuple[Tensor, Tensor | float]:
-        encoding = self.encoder(points)
+    def forward(self, clouds: Tensor) -> tuple[Tensor, Tensor | float]:
+        encoding = self.encoder(clouds)
         return self.head(encoding.pooled), encoding.penalty
 
 
 class PointLabeller(TaskNetwork):
-    """It maps clouds (B, N, 3) to (B, N, outputs): it is a segmenter, or a colorizer before its tanh."""
+    """It maps clouds (B, N, C) to (B, N, outputs): it is a segmenter, or a colorizer before its tanh."""
 
     def __init__(self, encoder: Encoder, decoder_width: int, outputs: int) -> None:
         super().__init__()
@@ -47,9 +47,9 @@ class PointLabeller(TaskNetwork):
         self.decoder = PointDecoder(encoder, decoder_width)
         self.head = Linear(decoder_width, outputs)
 
-    def forward(self, points: Tensor) -> tuple[Tensor, Tensor | float]:
-        encoding = self.encoder(points)
-        return self.head(self.decoder(points, encoding)), encoding.penalty
+    def forward(self, clouds: Tensor) -> tuple[Tensor, Tensor | float]:
+        encoding = self.encoder(clouds)
+        return self.head(self.decoder(clouds, encoding)), encoding.penalty
 
 
 def trained(model: Model) -> TaskNetwork:
@@ -59,13 +59,13 @@ def trained(model: Model) -> TaskNetwork:
     with torch.random.fork_rng(devices=[]):
         match head.get("kind"):
             case "classifier":
-                network = Classifier(model.card.encoder.build(), len(head["classes"]))
+                network = Classifier(build_encoder(model.card.encoder), len(head["classes"]))
             case "segmenter":
                 network = PointLabeller(
-                    model.card.encoder.build(), head["decoder_width"], part_count(head["class_parts"])
+                    build_encoder(model.card.encoder), head["decoder_width"], part_count(head["class_parts"])
                 )
             case "colorizer":
-                network = PointLabeller(model.card.encoder.build(), head["decoder_width"], 3)
+                network = PointLabeller(build_encoder(model.card.encoder), head["decoder_width"], 3)
             case _:
                 raise BadInput(
                     f"{model.folder} is an encoder alone, which predicts nothing. Give a colorize run, "

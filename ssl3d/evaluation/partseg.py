@@ -13,15 +13,16 @@ from pydantic import Field, NonNegativeInt
 
 from ssl3d.data import Batch, DatasetInfo
 from ssl3d.encoders import Encoder
+from ssl3d.encoders.channels import signed_colors
 from ssl3d.evaluation.metrics import part_overlaps, shape_ious
 from ssl3d.evaluation.networks import CLOUDS_AT_ONCE, PointLabeller, best_part, part_count, trained
+from ssl3d.evaluation.protocol_task import ProtocolTask
 from ssl3d.evaluation.shapes import Shapes, stratified
 from ssl3d.evaluation.task import Evaluation, Result
-from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.geometry import Rotation
 from ssl3d.layers import micro_batch_sum
 from ssl3d.models import Model, ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
-from ssl3d.pretexts.colorize import signed_colors
 from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable
 
@@ -42,19 +43,34 @@ _UNLABELLED = -1
 
 
 class Segmentation(Objective):
-    """The loss is the cross-entropy over all parts, and with a `colorizer` the L1 error of its colours."""
+    """The loss is the cross-entropy over all parts, and with a `colorizer` the L1 error of its colours.
 
-    def __init__(self, segmenter: PointLabeller, colorizer: PointLabeller | None, points: int) -> None:
+    Where colours are also an input, half of the clouds come without them, and only those are colorized.
+    """
+
+    def __init__(
+        self,
+        segmenter: PointLabeller,
+        colorizer: PointLabeller | None,
+        points: int,
+        rotate: Rotation = "none",
+    ) -> None:
         super().__init__()
-        self.segmenter, self.points = segmenter, points
+        self.segmenter, self.points, self.rotate = segmenter, points, rotate
         self.color_decoder = colorizer.decoder if colorizer else None
         self.color_head = colorizer.head if colorizer else None
-        self.fields = frozenset({"points", "parts", "colors"} if colorizer else {"points", "parts"})
+        self.fields = frozenset({"parts", "colors"} if colorizer else {"parts"}).union(
+            segmenter.encoder.channels.fields
+        )
 
     def prepare(self, batch: Batch) -> Batch:
-        views = augment.sample(batch, self.points)
-        points = augment.shift(augment.scale(views["points"], 0.8, 1.25, isotropic=True), 0.1)
-        return views | {"points": points}
+        views, channels = augment.sample(batch, self.points), self.segmenter.encoder.channels
+        clouds = augment.scale(channels.join(views), 0.8, 1.25, isotropic=True, channels=channels)
+        clouds = augment.shift(augment.rotate(clouds, self.rotate, channels=channels), 0.1, channels=channels)
+        if self.color_head and "colors" in channels.fields:
+            hidden = (torch.arange(len(clouds), device=clouds.device) % 2 == 0)[:, None, None]
+            clouds = channels.changed(clouds, colors=lambda colors: colors * ~hidden)
+        return views | {"points": clouds}
 
     def forward(self, views: Batch) -> Scalars:
         points, parts = views["points"], views["parts"].long().flatten()
@@ -67,12 +83,13 @@ class Segmentation(Objective):
         scalars = {"loss": summed / labelled + encoding.penalty, "train_accuracy": hits / labelled}
         if self.color_decoder and self.color_head:
             colors = self.color_head(self.color_decoder(points, encoding)).float().tanh()
-            scalars["color_l1"] = F.l1_loss(colors, signed_colors(views["colors"]))
+            blind = slice(None, None, 2 if "colors" in self.segmenter.encoder.channels.fields else 1)
+            scalars["color_l1"] = F.l1_loss(colors[blind], signed_colors(views["colors"][blind]))
             scalars["loss"] = scalars["loss"] + scalars["color_l1"]
         return scalars
 
 
-class PartSegmentation(TrainingTask):
+class PartSegmentation(ProtocolTask):
     labels: float = Field(1.0, gt=0, le=1)
     """The fraction of each category's training shapes to learn from."""
     multitask: bool = False
@@ -83,12 +100,12 @@ class PartSegmentation(TrainingTask):
     as_before: ClassVar = {"unlabelled": None}
 
     @classmethod
-    def recipe(cls, dataset: str) -> dict[str, Any]:
-        return _ILAS if _follows_ilas(dataset) else _OYARZUN
+    def recipe(cls, protocol: str) -> dict[str, Any]:
+        return _ILAS if protocol == "densepoint" else _OYARZUN
 
     @property
     def protocol_points(self) -> int:
-        return 4096 if _follows_ilas(self.dataset) else 2048
+        return 4096 if self.protocol == "densepoint" else 2048
 
     @property
     def fields(self) -> frozenset[str]:
@@ -104,8 +121,8 @@ class PartSegmentation(TrainingTask):
             self._learn(evaluation, train)
         return evaluation.world.on_main(lambda: self._score(evaluation, test)) | {"train_shapes": len(train)}
 
-    def _read(self, shapes: Shapes, points: int) -> Batch:
-        batch = shapes.read(self.fields, points)
+    def _read(self, evaluation: Evaluation, shapes: Shapes, points: int) -> Batch:
+        batch = shapes.read(self.fields | evaluation.view.fields, points)
         if self.unlabelled is not None:
             batch["parts"][batch["parts"] == self.unlabelled] = _UNLABELLED
         return batch
@@ -128,31 +145,32 @@ class PartSegmentation(TrainingTask):
         segmenter = _on_pretrained_decoder(evaluation.model, encoder, part_count(class_parts))
         colorizer = _on_pretrained_decoder(evaluation.model, encoder, 3) if self.multitask else None
         # Each step draws from twice the points that it needs, which bounds memory on dense datasets.
-        shapes = self._read(train, 2 * evaluation.points)
+        shapes = self._read(evaluation, train, 2 * evaluation.points)
         self.fit(
             evaluation,
-            Segmentation(segmenter, colorizer, evaluation.points),
+            Segmentation(segmenter, colorizer, evaluation.points, self.rotate),
             shapes,
             evaluation.folder,
             evaluation.seed,
         )
 
         head = {"kind": "segmenter", "decoder_width": segmenter.decoder.width}
-        head |= {"classes": evaluation.classes, "class_parts": class_parts, "up": evaluation.dataset.info.up}
-        card = ModelCard(evaluation.model.card.encoder, evaluation.points, head)
+        head |= {"classes": evaluation.classes, "class_parts": class_parts}
+        card = ModelCard(evaluation.model.card.encoder, evaluation.points, head, evaluation.dataset.info.up)
         evaluation.world.on_main(
             lambda: save_model(evaluation.folder.model, card, dict(segmenter.named_children()))
         )
 
     def _score(self, evaluation: Evaluation, test: Shapes) -> Result:
-        shapes = self._read(test, evaluation.points)
+        shapes = self._read(evaluation, test, evaluation.points)
         if not (has_labels := (shapes["parts"] != _UNLABELLED).any(1)).any():
             raise NotApplicable(f"No {self.split} shape of '{self.dataset}' has a labelled point to score.")
         test, shapes = test.pick(has_labels.numpy()), {field: x[has_labels] for field, x in shapes.items()}
         model = open_model(evaluation.folder.model)
         own_parts = [model.card.head["class_parts"][label] for label in test.labels]
         segmenter = trained(model).to(evaluation.world.device)
-        logits = (row for block in shapes["points"].split(CLOUDS_AT_ONCE) for row in segmenter.outputs(block))
+        clouds = segmenter.encoder.channels.join(shapes)
+        logits = (row for block in clouds.split(CLOUDS_AT_ONCE) for row in segmenter.outputs(block))
         guesses = np.stack([best_part(row, own) for row, own in zip(logits, own_parts, strict=True)])
         _draw_parts(evaluation, test, shapes, guesses)
 
@@ -171,10 +189,6 @@ class PartSegmentation(TrainingTask):
             both, either = overlaps.earned.sum(0), overlaps.possible.sum(0)
             result["metrics"] |= {f"iou_{x}": float(both[x] / either[x]) for x in np.flatnonzero(either)}
         return _with_categories(result, evaluation.classes, test.labels, ious)
-
-
-def _follows_ilas(dataset: str) -> bool:
-    return dataset.startswith("densepoint")
 
 
 def _on_pretrained_decoder(model: Model, encoder: Encoder, outputs: int) -> PointLabeller:

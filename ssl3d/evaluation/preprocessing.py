@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ssl3d.core.fields import GEOMETRY
 from ssl3d.data import Batch
+from ssl3d.encoders import Channels
 from ssl3d.geometry import farthest_points, take
 from ssl3d.models import ModelCard
 
@@ -19,10 +20,14 @@ class Preprocessing:
     farthest_of: int | None = None
     """Take the farthest points among this many."""
     normalised: bool = True
+    inputs: str = "xyz"
+    withheld: tuple[str, ...] = ()
+    """Fields that the network must predict. It gets zeros for them, so a cloud need not have them."""
 
     @classmethod
     def of(cls, card: ModelCard) -> "Preprocessing":
-        return cls(card.points, card.head.get("farthest_of"), card.head.get("normalised", True))
+        head = card.head
+        return cls(card.points, head.get("farthest_of"), head.get("normalised", True), card.encoder.inputs)
 
     def within(self, stored: int) -> "Preprocessing":
         """Return the same view for clouds that have only `stored` points."""
@@ -35,15 +40,26 @@ class Preprocessing:
         return self.farthest_of or self.points
 
     @property
+    def channels(self) -> Channels:
+        return Channels.of(self.inputs)
+
+    @property
     def fields(self) -> frozenset[str]:
-        return frozenset({"points"}) if self.normalised else GEOMETRY
+        """The fields of each cloud that `apply` is given."""
+        return (
+            frozenset(self.channels.fields)
+            .difference(self.withheld)
+            .union(() if self.normalised else GEOMETRY)
+        )
 
     def apply(self, batch: Batch, device: torch.device) -> Tensor:
-        """Return the batch's clouds (B, points, 3) as the network sees them, on the CPU."""
-        points = batch["points"]
+        """Return the batch's clouds (B, points, C) as the network sees them, on the CPU."""
+        clouds = self.channels.join(batch, self.withheld)
         if self.farthest_of:
-            points = take(points, farthest_points(points.to(device).float(), self.points).cpu())
-        return points if self.normalised else denormalised(points, batch).float()
+            clouds = take(clouds, farthest_points(batch["points"].to(device).float(), self.points).cpu())
+        if self.normalised:
+            return clouds
+        return self.channels.changed(clouds, position=lambda points: denormalised(points, batch).float())
 
 
 def denormalised(points: Tensor, batch: Batch) -> Tensor:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ssl3d.core.fields import PER_POINT
+from ssl3d.core.fields import FIELDS, PER_POINT
 from ssl3d.core.settings import derive_seed
 from ssl3d.data import Batch, Dataset
 from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.geometry import ANGLES, Rotation, turned
 
 _CLOUDS_AT_ONCE = 1024
 
@@ -37,6 +38,8 @@ class Shapes:
     rows: np.ndarray
     """Ascending indices into the `splits`, which are laid end to end."""
     labels: np.ndarray
+    rotate: Rotation = "none"
+    """How the shapes are turned as they are read. A shape's turn is the same for every run and subset."""
 
     @classmethod
     def of(cls, dataset: Dataset, splits: Sequence[str]) -> "Shapes":
@@ -76,16 +79,28 @@ class Shapes:
             count = self.dataset.info.splits[split]
             rows = self.rows[(self.rows >= first) & (self.rows < first + count)] - first
             first += count
+            random = np.random.default_rng(derive_seed("rotate", split))
+            angles = torch.from_numpy(random.uniform(0, 2 * np.pi, (count, 1, ANGLES[self.rotate])))
             for start in range(0, len(rows), _CLOUDS_AT_ONCE):
-                block = self.dataset.read(split, fields, rows[start : start + _CLOUDS_AT_ONCE])
+                some = rows[start : start + _CLOUDS_AT_ONCE]
+                block = self.dataset.read(split, fields, some)
                 for field in block.keys() & PER_POINT:
                     block[field] = block[field][:, :points].contiguous()
-                yield block
+                yield block if self.rotate == "none" else _turned(block, angles[some])
 
     def clouds(self, view: Preprocessing, device: torch.device) -> Iterator[torch.Tensor]:
-        """Yield blocks of clouds (n, N, 3) as a network takes them."""
+        """Yield blocks of clouds (n, N, C) as a network takes them."""
         return (view.apply(block, device) for block in self.blocks(view.fields, view.needs))
 
     def read(self, fields: Collection[str], points: int) -> Batch:
         blocks = list(self.blocks(fields, points))
         return {field: torch.cat([block[field] for block in blocks]) for field in fields}
+
+
+def _turned(block: Batch, angles: torch.Tensor) -> Batch:
+    def turn(vectors: torch.Tensor) -> torch.Tensor:
+        return turned(vectors.view(len(vectors), -1, 3), angles).view_as(vectors).to(vectors.dtype)
+
+    return {
+        x: turn(rows) if FIELDS[x].kind in ("position", "direction") else rows for x, rows in block.items()
+    }

@@ -2,12 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from ssl3d.core.errors import WorkFailed
 from ssl3d.core.registry import Component
@@ -15,7 +15,9 @@ from ssl3d.core.settings import Settings
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Dataset, DatasetInfo, open_dataset
+from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.evaluation.shapes import Shapes
+from ssl3d.geometry import Rotation
 from ssl3d.models import Model
 from ssl3d.runs import Folder
 from ssl3d.runs.shape_scores import ShapeScores, means
@@ -28,6 +30,7 @@ Result = dict[str, Any]
 
 USUAL_POINTS = 1024
 _HELD_OUT = 0.2
+_UNTURNED = (("rotate", "none"), ("test_rotate", None))
 _SHAPES_PER_KEPT_CLASS = 4
 
 
@@ -41,6 +44,23 @@ class Task(Component):
     """By default the protocol's number. A model that was pretrained on smaller clouds keeps its own."""
     seed: NonNegativeInt | None = None
     """By default the run's."""
+    rotate: Rotation = "none"
+    """Turn training and test shapes at random: about the `up` axis, or to `any` orientation."""
+    test_rotate: Rotation | None = None
+    """Turn the test shapes otherwise than the training shapes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {**values, "test_rotate": None}
+            if values.get("test_rotate") == values.get("rotate", "none")
+            else values
+        )
+
+    def identity(self) -> dict[str, Any]:
+        # Not through `as_before`, which a subclass may replace.
+        return {key: value for key, value in super().identity().items() if (key, value) not in _UNTURNED}
 
     @abstractmethod
     def run(self, evaluation: "Evaluation") -> Result:
@@ -63,6 +83,10 @@ class Task(Component):
     def source(self, workspace: Workspace, describe: Describe) -> DatasetInfo:
         """Return the dataset that is read."""
         return describe(workspace, self.dataset)
+
+    def defaults(self, data: DatasetInfo) -> dict[str, Any]:
+        """Return the settings that the dataset's manifest decides, unless the user gives them."""
+        return {}
 
     def check(self, data: DatasetInfo) -> None:
         """Refuse a dataset whose manifest shows that the task cannot work."""
@@ -102,7 +126,7 @@ def _word(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return key if value else f"no_{key}"
     if isinstance(value, str):
-        return value
+        return f"{key}_{value}" if key.endswith("rotate") else value
     if key == "labels":
         return f"{100 * value:.10g}pct"
     return f"{key}{value:.15g}".replace("+", "")
@@ -136,6 +160,11 @@ class Evaluation:
         return self.task.seed
 
     @property
+    def view(self) -> Preprocessing:
+        """The plain way to the model's clouds: the first `points` of each shape, with the model's inputs."""
+        return Preprocessing(self.points, inputs=self.model.card.encoder.inputs)
+
+    @property
     def classes(self) -> list[str]:
         return self.dataset.info.classes or ["shape"]
 
@@ -158,7 +187,11 @@ class Evaluation:
             sizes = np.bincount(self.dataset.labels("train" if "train" in data.splits else "test"))
             largest = (-sizes).argsort(kind="stable")[: max(2, limit // _SHAPES_PER_KEPT_CLASS)]
             shapes = shapes.pick(np.isin(shapes.labels, largest))
-        return shapes.at_most(limit)
+        return replace(shapes.at_most(limit), rotate=self.task.rotate)
+
+    def as_tested(self, shapes: Shapes) -> Shapes:
+        """Return `shapes`, turned as test shapes are."""
+        return replace(shapes, rotate=self.task.test_rotate or self.task.rotate)
 
     def training_shapes(self) -> Shapes:
         known = self.shapes("train", "val")
@@ -166,14 +199,14 @@ class Evaluation:
 
     def test_shapes(self) -> Shapes:
         if self.task.split == "test":
-            return self.shapes("test")
+            return self.as_tested(self.shapes("test"))
         held_out = self.shapes("train", "val").without(self.training_shapes())
         if not held_out:
             raise NotApplicable(
                 f"'{self.task.dataset}' has too few shapes of each class to hold any out for validation. "
                 "Raise the limit, or add shapes."
             )
-        return held_out
+        return self.as_tested(held_out)
 
     def taught_shapes(self, fewest_classes: int = 2) -> tuple[Shapes, Shapes]:
         """Return the training shapes, and the test shapes of their classes: no other could be got right."""

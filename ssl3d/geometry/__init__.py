@@ -2,14 +2,17 @@
 
 from ssl3d.geometry.backends import KernelFailed, triton_fault, use_triton
 from ssl3d.geometry.chamfer import chamfer
-from ssl3d.geometry.grouping import Patches, interpolate, make_patches, take
+from ssl3d.geometry.grouping import Patches, interpolate, make_patches, take, xyz
 from ssl3d.geometry.neighbours import ball_neighbours, nearest_neighbours
 from ssl3d.geometry.normalise import normalise
+from ssl3d.geometry.rotation import ANGLES, Rotation, turned
 from ssl3d.geometry.sampling import farthest_points, random_indices
 
 __all__ = [
+    "ANGLES",
     "KernelFailed",
     "Patches",
+    "Rotation",
     "ball_neighbours",
     "chamfer",
     "farthest_points",
@@ -20,5 +23,7 @@ __all__ = [
     "random_indices",
     "take",
     "triton_fault",
+    "turned",
     "use_triton",
+    "xyz",
 ]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssl3d.geometry.neighbours import nearest_neighbours
@@ -14,15 +15,26 @@ class Patches(NamedTuple):
     centres: Tensor
     """(B, G, 3)"""
     points: Tensor
-    """(B, G, K, 3), relative to the centres."""
+    """(B, G, K, C): coordinates relative to the centres, and then any other channels."""
 
     def select(self, index: Tensor) -> "Patches":
         """Return the patches at `index` (B, S)."""
         return Patches(take(self.centres, index), take(self.points, index))
 
     def cloud(self) -> Tensor:
-        """Return all points (B, G·K, 3) in their place. A point that patches share appears once for each."""
-        return (self.points + self.centres.unsqueeze(2)).flatten(1, 2)
+        """Return all points (B, G·K, C) in their place. A point that patches share appears once for each."""
+        return (self.points + _offsets(self.centres, self.points)).flatten(1, 2)
+
+
+def _offsets(centres: Tensor, patches: Tensor) -> Tensor:
+    """Return `centres` (B, G, 3) as (B, G, 1, C), which moves the coordinates of `patches` alone."""
+    others = patches.shape[-1] - 3
+    return (F.pad(centres, (0, others)) if others else centres).unsqueeze(2)
+
+
+def xyz(clouds: Tensor) -> Tensor:
+    """Return the coordinates (..., 3), which are the first channels of `clouds` (..., C)."""
+    return clouds if clouds.shape[-1] == 3 else clouds[..., :3].contiguous()
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -39,10 +51,13 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return rows.view(*index.shape, *values.shape[2:])
 
 
-def make_patches(points: Tensor, count: int, size: int) -> Patches:
-    """Cut `points` (B, N, 3) into patches: the `size` nearest points of each of `count` farthest points."""
+def make_patches(clouds: Tensor, count: int, size: int) -> Patches:
+    """Cut `clouds` (B, N, C) into patches: the `size` nearest points of each of `count` farthest points."""
+    points = xyz(clouds)
     centres = take(points, farthest_points(points, count))
-    return Patches(centres, take(points, nearest_neighbours(centres, points, size)) - centres.unsqueeze(2))
+    return Patches(
+        centres, take(clouds, nearest_neighbours(centres, points, size)) - _offsets(centres, clouds)
+    )
 
 
 def interpolate(queries: Tensor, points: Tensor, features: Tensor) -> Tensor:

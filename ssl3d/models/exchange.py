@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,10 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.files import atomically
 from ssl3d.core.notation import merge
 from ssl3d.core.settings import Settings
-from ssl3d.encoders import ENCODERS, EncoderSettings
+from ssl3d.encoders import ENCODERS, EncoderSettings, build_encoder
 from ssl3d.encoders.dgcnn import DgcnnSettings
 from ssl3d.encoders.pointnet2 import PointNet2Settings
+from ssl3d.encoders.size import SizedEncoder
 from ssl3d.encoders.transformer import TransformerSettings
 from ssl3d.models.checkpoints import read_checkpoint
 from ssl3d.models.official import encoder_keys
@@ -34,7 +35,11 @@ _HEADS = r"cls_head_finetune|label_conv|propagation_0|convs\d|bns\d|fp\d|conv\d|
 class ImportSettings(Settings):
     encoder: dict[str, Any] | str = ""
     points: int = 1024
-    """In each cloud that the checkpoint was trained on."""
+    """The number of points in each cloud that the checkpoint was trained on."""
+    inputs: str | None = None
+    """What the checkpoint's network takes, such as xyz+normals. The size can be added to any network."""
+    up: Literal["x", "y", "z"] = "y"
+    """The up axis of the files that the model will be used on."""
 
 
 def export_model(model: Model, out: Path) -> Path:
@@ -50,6 +55,11 @@ def export_point_mae(model: Model, out: Path) -> Path:
         raise BadInput(
             "Point-MAE's code loads only a transformer with encoder.embedding_width=128, and "
             f"this {settings.name} is not one. Export it without --format."
+        )
+    if settings.inputs != "xyz":
+        raise BadInput(
+            f"Point-MAE's code takes only xyz, and this model has inputs={settings.inputs}. "
+            "Export it without --format."
         )
     encoder = model.encoder()
     ours = encoder.state_dict()
@@ -69,14 +79,16 @@ def export_point_mae(model: Model, out: Path) -> Path:
 def import_checkpoint(checkpoint: Path, values: Mapping[str, Any], out: Path) -> Path:
     """Make a model's folder of the encoder in an official checkpoint. `values` are `ImportSettings`."""
     given = ImportSettings.parse(merge(values))
-    settings = ENCODERS.resolve(given.encoder or {})
+    choice = {"name": given.encoder or None} if isinstance(given.encoder, str) else given.encoder
+    settings = ENCODERS.resolve(choice | ({"inputs": given.inputs} if given.inputs else {}))
     if given.points < settings.fewest_points:
         raise BadInput(f"The encoder {settings.name} needs points={settings.fewest_points} or more.")
     state = read_checkpoint(checkpoint)
     settings = _inferred(settings, state)
-    encoder = settings.build()
+    encoder = build_encoder(settings)
+    network = encoder.network if isinstance(encoder, SizedEncoder) else encoder
 
-    keys = encoder_keys(encoder)
+    keys = encoder_keys(network)
     root = max(_ROOTS, key=lambda root: sum(root + official in state for official in keys))
     keys = {root + official: key for official, key in keys.items()}
     own = {
@@ -84,16 +96,21 @@ def import_checkpoint(checkpoint: Path, values: Mapping[str, Any], out: Path) ->
         for name, tensor in state.items()
         if name in keys or (name.startswith(root) and not re.match(rf"({_HEADS})\.", name))
     }
-    load_official(encoder, own, keys, f"{checkpoint} does not fit the encoder {settings.name}")
+    load_official(network, own, keys, f"{checkpoint} does not fit the encoder {settings.name}")
 
     if isinstance(settings, DgcnnSettings):
         log.info("Checkpoints do not record k, so this model has encoder.neighbours=%d.", settings.neighbours)
-    save_weights(out, ModelCard(settings, given.points), encoder.state_dict(prefix="encoder."), replace=False)
+    save_weights(
+        out,
+        ModelCard(settings, given.points, up=given.up),
+        encoder.state_dict(prefix="encoder."),
+        replace=False,
+    )
     return out
 
 
 def _inferred(settings: EncoderSettings, state: Mapping[str, Tensor]) -> EncoderSettings:
-    """What the names of the tensors settle. Sizes are never inferred: a lost block would go unnoticed."""
+    """Return `settings` with what the tensors' names settle. Inferring sizes could hide a lost block."""
     parts = {part for name in state for part in name.split(".")}
     if isinstance(settings, PointNet2Settings) and "conv_blocks" in parts:
         return settings.replace(multi_scale=True)
@@ -109,7 +126,7 @@ def load_official(
         {name: _without_kernel(tensor).shape for name, tensor in state.items()},
         {name: ours[key].shape for name, key in keys.items()},
         subject,
-        "Check the encoder's name and sizes.",
+        "Check the encoder's name, sizes and inputs.",
     )
     loaded: dict[str, Tensor] = {}
     for name, key in keys.items():
@@ -124,5 +141,5 @@ def load_official(
 
 
 def _without_kernel(tensor: Tensor) -> Tensor:
-    """A convolution's weight (O, I, 1, ...) as a matrix."""
+    """Return a convolution's weight (O, I, 1, ...) as a matrix."""
     return tensor.flatten(1) if set(tensor.shape[2:]) == {1} else tensor

@@ -26,7 +26,7 @@ _BLOCK = {
 
 
 def encoder_keys(encoder: Encoder) -> dict[str, str]:
-    """Our name for each official tensor of `encoder`."""
+    """Return our name for each official tensor of `encoder`."""
     match encoder:
         case Transformer():
             pairs = _transformer(encoder.settings.depth)
@@ -44,7 +44,7 @@ def encoder_keys(encoder: Encoder) -> dict[str, str]:
 
 
 def tensor_keys(module: nn.Module, pairs: Pairs) -> dict[str, str]:
-    """Our name for each official tensor, of those layers in `pairs` that `module` has."""
+    """Return our name for each official tensor of those layers in `pairs` that `module` has."""
     keys = list(module.state_dict())
     return {
         official + key.removeprefix(ours): key
@@ -55,7 +55,7 @@ def tensor_keys(module: nn.Module, pairs: Pairs) -> dict[str, str]:
 
 
 def stack_pairs(ours: str, depth: int, *, blocks: str, position: str, norm: str) -> Pairs:
-    """Of the `TransformerStack` at `ours`, given the official paths of its three parts."""
+    """Yield the pairs of the `TransformerStack` at `ours`, given the official paths of its three parts."""
     yield position, f"{ours}.position"
     for block in range(depth):
         for official, layer in _BLOCK.items():

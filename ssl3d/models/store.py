@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.files import atomically, read_document, write_document
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
-from ssl3d.encoders import ENCODERS, Encoder, EncoderSettings
+from ssl3d.data import describe
+from ssl3d.encoders import ENCODERS, Encoder, EncoderSettings, build_encoder
 from ssl3d.models.strict import check_shapes
 from ssl3d.runs import Folder, find_folder
 
@@ -27,11 +29,15 @@ _PREPROCESSING = {"up": "y", "centre": "mean of the points", "scale": "farthest 
 
 @dataclass(frozen=True)
 class ModelCard:
+    """All that is needed to rebuild a model and to feed it. The encoder's settings hold its `inputs`."""
+
     encoder: EncoderSettings
     points: int
-    """In each cloud that the model was trained on."""
+    """The number of points in each cloud that the model was trained on."""
     head: dict[str, Any] = field(default_factory=dict)
     """JSON data that describes what stands on the encoder."""
+    up: str = "y"
+    """The up axis of the files that it was trained on, which further files probably share."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """The same for every copy of this model, wherever it lies."""
+        """A hash that is the same for every copy of this model, wherever it lies."""
         return digest(self.card.encoder, self.card.points, self.card.head, self.sha256)
 
     def has(self, name: str) -> bool:
@@ -78,9 +84,9 @@ class Model:
         module.load_state_dict({key.removeprefix(prefix): tensor for key, tensor in stored.items()})
 
     def encoder(self) -> Encoder:
-        """The encoder with its weights, in evaluation mode."""
+        """Return the encoder with its weights, in evaluation mode."""
         with torch.random.fork_rng(devices=[]):
-            encoder = self.card.encoder.build()
+            encoder = build_encoder(self.card.encoder)
         self.load("encoder", encoder)
         return encoder.eval()
 
@@ -103,6 +109,7 @@ def save_weights(folder: Path, card: ModelCard, weights: Mapping[str, Tensor], r
         "points": card.points,
         "preprocessing": _PREPROCESSING,
         "head": card.head,
+        "up": card.up,
         "modules": sorted({key.partition(".")[0] for key in weights}),
         "sha256": hashlib.sha256(content).hexdigest(),
     }
@@ -130,14 +137,31 @@ def _write(folder: Path, weights: bytes, document: Mapping[str, Any]) -> None:
 
 def open_model(model: str | Path, workspace: Workspace | str | Path | None = None) -> Model:
     """Open an exported folder, or a run's or evaluation's model by its folder, id or id prefix."""
-    folder = _locate(model, Workspace.at(workspace))
+    place = Workspace.at(workspace)
+    folder = _locate(model, place)
     document = read_document(folder / CARD, version=FORMAT, remedy=_REMEDY)
     try:
         encoder = ENCODERS.resolve(document["encoder"])
-        card = ModelCard(encoder, document["points"], document["head"])
+        card = ModelCard(
+            encoder,
+            document["points"],
+            document["head"],
+            document.get("up") or _released_up(folder, document, place),
+        )
         return Model(folder, card, tuple(document["modules"]), document["sha256"])
     except (KeyError, TypeError):
         raise Damaged(f"{folder / CARD} is damaged. {_REMEDY}") from None
+
+
+def _released_up(folder: Path, document: Mapping[str, Any], workspace: Workspace) -> str:
+    """Return the up axis of a model of 0.1.0. Only a head stored it, but a run's dataset still knows it."""
+    if "up" not in document["head"]:
+        with suppress(BadInput, Damaged, OSError, KeyError):
+            run = Folder(folder.parent).record()
+            data = describe(workspace, run.settings["dataset"])
+            if data.fingerprint == run.identity["data"]["fingerprint"]:
+                return data.up
+    return document["head"].get("up", "y")
 
 
 def _locate(model: str | Path, workspace: Workspace) -> Path:
@@ -157,5 +181,8 @@ def _locate(model: str | Path, workspace: Workspace) -> Path:
 
 
 def load_encoder(model: str | Path, workspace: Workspace | str | Path | None = None) -> Encoder:
-    """A model's encoder, on the CPU and in evaluation mode: `load_encoder(model)(points).pooled`."""
+    """Return a model's encoder, on the CPU and in evaluation mode.
+
+    `load_encoder(model)(clouds).pooled` maps normalised clouds (B, N, C) to features (B, D).
+    """
     return open_model(model, workspace).encoder()

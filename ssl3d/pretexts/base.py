@@ -12,6 +12,7 @@ from ssl3d.core.registry import Component
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, EncoderSettings, Encoding
 from ssl3d.layers.norm import micro_batch_variance
+from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.objective import Objective, Scalars
 
 Illustration = dict[str, tuple[Tensor, ...]]
@@ -34,7 +35,7 @@ class PretextSettings(Component):
 
     @property
     def fields(self) -> frozenset[str]:
-        """What the dataset must have."""
+        """What the dataset must have, beside the encoder's inputs."""
         return frozenset({"points"})
 
     @property
@@ -77,7 +78,14 @@ class Pretext(Objective):
     def __init__(self, settings: PretextSettings, encoder: Encoder, points: int) -> None:
         super().__init__()
         self.settings, self.encoder, self.points = settings, encoder, points
-        self.fields, self.whole_batch = settings.fields, settings.whole_batch
+        self.fields, self.whole_batch = settings.fields.union(encoder.channels.fields), settings.whole_batch
+
+    def clouds(self, batch: Batch) -> Tensor:
+        """Return a random sample (B, points, C) of each cloud, with the encoder's inputs as its channels.
+
+        The size is withheld. It is the same in every view of a cloud, so it would give the answer away.
+        """
+        return self.encoder.channels.join(sample(batch, self.points), withheld={"scale"})
 
     def illustrate(self, batch: Batch) -> Illustration:
         """Return a picture of what the pretext does to a batch."""

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, Encoding, PointDecoder
+from ssl3d.encoders.channels import signed_colors
+from ssl3d.geometry import xyz
 from ssl3d.layers import Linear, LinearNormAct, mlp
-from ssl3d.pretexts.augment import sample
+from ssl3d.pretexts.augment import rotate, sample
 from ssl3d.pretexts.base import Illustration, Pretext, PretextSettings, scalars_of
 from ssl3d.pretexts.losses import discriminator_loss, generator_loss
 from ssl3d.pretexts.objective import Group, Scalars
+from ssl3d.pretexts.views import UprightSettings
 
 
-class ColorizeSettings(PretextSettings):
+class ColorizeSettings(PretextSettings, UprightSettings):
     adversarial: bool = True
     """False trains on the L1 distance alone."""
     l1_weight: PositiveFloat = 10.0
@@ -78,16 +81,18 @@ class Colorize(Pretext):
         self.discriminator = Discriminator(settings.discriminator_width) if settings.adversarial else None
 
     def prepare(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        batch = sample(batch, self.points)
-        return batch["points"], signed_colors(batch["colors"])
+        """Return the clouds (B, N, C), whose colours are withheld, and those colours (B, N, 3)."""
+        batch, channels = sample(batch, self.points), self.encoder.channels
+        clouds = rotate(channels.join(batch, withheld={"colors"}), self.settings.rotate, channels=channels)
+        return clouds, signed_colors(batch["colors"])
 
-    def generate(self, points: Tensor) -> tuple[Tensor, Encoding]:
-        encoding = self.encoder(points)
-        return self.head(self.decoder(points, encoding)).float().tanh(), encoding
+    def generate(self, clouds: Tensor) -> tuple[Tensor, Encoding]:
+        encoding = self.encoder(clouds)
+        return self.head(self.decoder(clouds, encoding)).float().tanh(), encoding
 
     def forward(self, coloured: tuple[Tensor, Tensor]) -> Scalars:
-        points, real = coloured
-        fake, encoding = self.generate(points)
+        clouds, real = coloured
+        points, (fake, encoding) = xyz(clouds), self.generate(clouds)
         l1 = F.l1_loss(fake, real)
         if self.discriminator is None:
             return scalars_of(self.settings.l1_weight * l1, encoding, l1=l1)
@@ -108,8 +113,8 @@ class Colorize(Pretext):
         return [Group("discriminator", self.discriminator, self.settings.discriminator_lr_scale)]
 
     def illustrate(self, batch: Batch) -> Illustration:
-        points, real = self.prepare(batch)
-        fake, _ = self.generate(points)
+        clouds, real = self.prepare(batch)
+        points, (fake, _) = xyz(clouds), self.generate(clouds)
         return {"true colours": (points, (real + 1) / 2), "predicted": (points, (fake + 1) / 2)}
 
     def kept_modules(self) -> dict[str, nn.Module]:
@@ -117,8 +122,3 @@ class Colorize(Pretext):
 
     def head_card(self) -> dict[str, Any]:
         return {"kind": "colorizer", "decoder_width": self.decoder.width}
-
-
-def signed_colors(colors: Tensor) -> Tensor:
-    """Return stored bytes as values in [-1, 1], the range of tanh."""
-    return colors / 127.5 - 1

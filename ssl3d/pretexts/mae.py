@@ -3,7 +3,7 @@
 import torch
 
 from ssl3d.encoders import Encoder
-from ssl3d.geometry import chamfer
+from ssl3d.geometry import chamfer, xyz
 from ssl3d.pretexts.base import Illustration, scalars_of
 from ssl3d.pretexts.masked import Masked, MaskedPatches, MaskedSettings
 from ssl3d.pretexts.objective import Scalars
@@ -15,13 +15,14 @@ class MaeSettings(MaskedSettings):
 
 
 class Mae(Masked):
-    """It reconstructs the points of each hidden patch."""
+    """It reconstructs the coordinates of each hidden patch."""
 
     def forward(self, split: MaskedPatches) -> Scalars:
         guess, encoding = self.predict(split.visible, split.hidden.centres)
-        return scalars_of(chamfer(guess.view_as(split.hidden.points), split.hidden.points).mean(), encoding)
+        target = xyz(split.hidden.points)
+        return scalars_of(chamfer(guess.view_as(target), target).mean(), encoding)
 
     def illustrate_hidden(self, split: MaskedPatches) -> Illustration:
         guess, _ = self.predict(split.visible, split.hidden.centres)
-        rebuilt = split.hidden._replace(points=guess.view_as(split.hidden.points))
-        return {"reconstruction": (torch.cat([split.visible.cloud(), rebuilt.cloud()], 1),)}
+        rebuilt = split.hidden._replace(points=guess.view_as(xyz(split.hidden.points)))
+        return {"reconstruction": (torch.cat([xyz(split.visible.cloud()), rebuilt.cloud()], 1),)}

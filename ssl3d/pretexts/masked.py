@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, EncoderSettings, Encoding
-from ssl3d.geometry import Patches, make_patches
+from ssl3d.geometry import Patches, make_patches, xyz
 from ssl3d.layers import Linear, TransformerStack, initialise, small_normal
-from ssl3d.pretexts.augment import sample, scale, shift
+from ssl3d.pretexts.augment import rotate, scale, shift
 from ssl3d.pretexts.base import Illustration, Pretext, PretextSettings
 from ssl3d.pretexts.masks import split_patches
+from ssl3d.pretexts.views import UprightSettings
 
 
-class MaskedSettings(PretextSettings):
+class MaskedSettings(PretextSettings, UprightSettings):
     masking: Literal["random", "block"] = "random"
     mask_ratio: float = Field(0.6, gt=0, lt=1)
     width: PositiveInt = 384
@@ -63,8 +64,10 @@ class Masked(Pretext):
         self.head = Linear(width, out_width)
 
     def prepare(self, batch: Batch) -> MaskedPatches:
-        points = shift(scale(sample(batch, self.points)["points"]))
-        patches = make_patches(points, self.encoder.settings.patches, self.encoder.settings.patch_size)
+        channels = self.encoder.channels
+        clouds = rotate(scale(self.clouds(batch), channels=channels), self.settings.rotate, channels=channels)
+        clouds = shift(clouds, channels=channels)
+        patches = make_patches(clouds, self.encoder.settings.patches, self.encoder.settings.patch_size)
         return MaskedPatches(
             *split_patches(patches, self.settings.mask_ratio, block=self.settings.masking == "block")
         )
@@ -78,9 +81,11 @@ class Masked(Pretext):
         return self.head(decoded[:, seen.shape[1] :]).float(), encoding
 
     def illustrate(self, batch: Batch) -> Illustration:
-        visible, hidden = split = self.prepare(batch)
-        whole = torch.cat([visible.cloud(), hidden.cloud()], 1)
-        return {"input": (whole,), "visible": (visible.cloud(),)} | self.illustrate_hidden(split)
+        split = self.prepare(batch)
+        visible, hidden = (xyz(patches.cloud()) for patches in split)
+        return {"input": (torch.cat([visible, hidden], 1),), "visible": (visible,)} | self.illustrate_hidden(
+            split
+        )
 
     def illustrate_hidden(self, split: MaskedPatches) -> Illustration:
-        return {"hidden": (split.hidden.cloud(),)}
+        return {"hidden": (xyz(split.hidden.cloud()),)}

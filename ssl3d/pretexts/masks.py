@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from ssl3d.geometry import Patches, farthest_points, nearest_neighbours, random_indices, take
+from ssl3d.geometry import Patches, farthest_points, nearest_neighbours, random_indices, take, xyz
 
 REGIONS = 32
 
 
 def cells(points: Tensor, count: int) -> Tensor:
-    """Divide clouds (B, N, 3) among `count` farthest points, and return each point's cell (B, N)."""
+    """Divide clouds (B, N, C) among `count` farthest points, and return each point's cell (B, N)."""
+    points = xyz(points)
     centres = take(points, farthest_points(points, min(count, points.shape[1])))
     return nearest_neighbours(points, centres, 1).squeeze(-1)
 
@@ -31,7 +32,7 @@ def with_dropout(points: Tensor, ratio: float) -> Tensor:
 
 def around_a_point(points: Tensor, fraction: float) -> Tensor:
     """Return indices (B, n) of the `fraction` of each cloud that is nearest to one of its points."""
-    return _lowest(_distance_from_a_point(points), max(1, round(fraction * points.shape[1])))
+    return _lowest(_distance_from_a_point(xyz(points)), max(1, round(fraction * points.shape[1])))
 
 
 def split_patches(patches: Patches, ratio: float, *, block: bool = False) -> tuple[Patches, Patches]:

@@ -42,7 +42,7 @@ class RegionAgreement(nn.Module):
         every_cell = torch.arange(self.count, device=source.device)[:, None]
         regions = []
         for view in views:
-            visible = view.cloud()
+            visible = view.points()
             points = take(
                 visible, random_indices(visible, min(SAMPLES_PER_CELL * self.count, visible.shape[1]))
             )

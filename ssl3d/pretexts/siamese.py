@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ssl3d.data import Batch
 from ssl3d.encoders import Encoder, EncoderSettings
 from ssl3d.layers import Linear, LinearNormAct
-from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.base import Illustration, Pretext, PretextSettings, scalars_of, spread
 from ssl3d.pretexts.objective import Scalars
 from ssl3d.pretexts.regions import RegionAgreement, Regions
@@ -51,7 +50,7 @@ class Siamese(Pretext):
         """Return the loss for one projection (B, D) of each view."""
 
     def prepare(self, batch: Batch) -> Views:
-        points = sample(batch, self.points)["points"]
+        points = self.clouds(batch)
         views = self.make_views(points)
         return Views(views, self.region_agreement.locate(points, views[:2]) if self.region_agreement else [])
 
@@ -69,7 +68,7 @@ class Siamese(Pretext):
 
     def illustrate(self, batch: Batch) -> Illustration:
         views = enumerate(self.prepare(batch).views, 1)
-        return super().illustrate(batch) | {f"view {number}": (view.cloud(),) for number, view in views}
+        return super().illustrate(batch) | {f"view {number}": (view.points(),) for number, view in views}
 
 
 def head(in_width: int, hidden_width: int, out_width: int) -> nn.Module:

@@ -1,15 +1,15 @@
 """The views that Siamese methods compare."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from ssl3d.core.settings import Settings
 from ssl3d.encoders import Encoder, Encoding
-from ssl3d.geometry import Patches, make_patches, normalise, take
+from ssl3d.geometry import Patches, Rotation, make_patches, normalise, take, xyz
 from ssl3d.pretexts import masks
-from ssl3d.pretexts.augment import jitter, rotate, scale, shift
+from ssl3d.pretexts.augment import jitter, relight, rotate, scale, shift
 
 
 class View(NamedTuple):
@@ -23,8 +23,26 @@ class View(NamedTuple):
             return encoder.encode_patches(self.seen)
         return encoder(encoder.fill(self.seen))
 
-    def cloud(self) -> Tensor:
-        return self.seen.cloud() if isinstance(self.seen, Patches) else self.seen
+    def points(self) -> Tensor:
+        """Return the coordinates (B, n, 3) of what the encoder gets."""
+        return xyz(self.seen.cloud() if isinstance(self.seen, Patches) else self.seen)
+
+
+def _from_switch(value: Any) -> Any:
+    return {True: "up", False: "none"}[value] if isinstance(value, bool) else value
+
+
+ViewRotation = Annotated[Rotation, BeforeValidator(_from_switch)]
+"""How views are turned. `true` stands for `up`, and `false` for `none`."""
+
+
+class UprightSettings(Settings):
+    """The views of a method whose paper does not turn them."""
+
+    rotate: ViewRotation = "none"
+    """Turn each cloud at random: not at all, about the `up` axis, or to `any` orientation."""
+
+    as_before: ClassVar = {"rotate": "none"}
 
 
 class ViewSettings(Settings):
@@ -33,20 +51,27 @@ class ViewSettings(Settings):
     mask_ratio: float = Field(0.6, gt=0, lt=1)
     crop: float = Field(1.0, gt=0, le=1)
     """The share of the cloud that a view is cut from, before masking."""
-    rotate: bool = True
+    rotate: ViewRotation = "up"
+    """Turn each view at random: not at all, about the `up` axis, or to `any` orientation."""
 
-    def view(self, points: Tensor, encoder: Encoder) -> View:
-        """Apply Oyarzun's chain of augmentations, and then the mask."""
-        points = scale(points)
-        points = jitter(shift(rotate(points) if self.rotate else points))
-        if self.crop == 1:
-            points = shift(scale(points))
-            return View(points, self._masked(points, encoder))
-        # A crop fills the unit sphere, or its size and place would tell where it was cut.
-        kept = masks.around_a_point(points, self.crop)
-        _, centre, radius = normalise(take(points, kept))
-        points = shift(scale((points - centre[:, None]) / radius[:, None, None]))
-        return View(points, self._masked(take(points, kept), encoder))
+    def identity(self) -> dict[str, Any]:
+        # It was a switch in 0.1.0, whose runs keep their ids.
+        return super().identity() | {"rotate": {"up": True, "none": False}.get(self.rotate, self.rotate)}
+
+    def view(self, clouds: Tensor, encoder: Encoder) -> View:
+        """Apply Oyarzun's chain of augmentations to `clouds` (B, N, C), and then the mask."""
+        channels = encoder.channels
+        clouds = rotate(scale(clouds, channels=channels), self.rotate, channels=channels)
+        clouds = relight(jitter(shift(clouds, channels=channels), channels=channels), channels)
+        kept = None if self.crop == 1 else masks.around_a_point(clouds, self.crop)
+        if kept is not None:
+            # A crop fills the unit sphere, or its size and place would tell where it was cut.
+            _, centre, radius = normalise(take(xyz(clouds), kept))
+            clouds = channels.changed(
+                clouds, position=lambda x: (x - centre[:, None]) / radius[:, None, None]
+            )
+        clouds = shift(scale(clouds, channels=channels), channels=channels)
+        return View(xyz(clouds), self._masked(clouds if kept is None else take(clouds, kept), encoder))
 
     def _masked(self, points: Tensor, encoder: Encoder) -> Tensor | Patches:
         match self.mask:

@@ -1,0 +1,31 @@
+"""Random turns: none, about the up axis, or to any orientation."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Rotation = Literal["none", "up", "any"]
+ANGLES = {"none": 0, "up": 1, "any": 3}
+"""How many angles each kind of turn takes."""
+
+
+def turned(vectors: Tensor, angles: Tensor) -> Tensor:
+    """Turn `vectors` (B, N, 3) by `angles` (B, 1, 1) about Y, or by (B, 1, 3) to any orientation.
+
+    Angles that are uniform from 0 to 2π make every orientation equally likely.
+    """
+    x, y, z = vectors.split(1, -1)
+    first, *others = angles.split(1, -1)
+    x, z = _in_plane(x, z, first.cos(), first.sin())
+    if others:
+        # Euler's angles about Y, X and Y. The cosine of the tilt is uniform, not the tilt itself.
+        cos = (1 - others[0] / math.pi).clamp(-1, 1)
+        y, z = _in_plane(y, z, cos, (1 - cos * cos).sqrt())
+        x, z = _in_plane(x, z, others[1].cos(), others[1].sin())
+    return torch.cat([x, y, z], -1)
+
+
+def _in_plane(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return a * cos + b * sin, b * cos - a * sin
