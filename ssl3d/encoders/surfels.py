@@ -74,7 +74,7 @@ class Surfels(Encoder):
 
 
 def _describe(places: Tensor, covariances: Tensor, others: Tensor) -> Tensor:
-    """Join places (..., 3), covariances (..., 3, 3) scaled to a trace of 2, and `others` (..., E)."""
+    """Join places (..., 3), covariances (..., 3, 3) at a trace of 2, and `others` (..., E)."""
     trace = covariances.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True)
     spread = 2 * covariances.flatten(-2) / (trace + 1e-9)
     return torch.cat([_POSITION_WEIGHT * places, _SPREAD_WEIGHT * spread, _CHANNEL_WEIGHT * others], -1)
