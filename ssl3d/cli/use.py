@@ -13,10 +13,11 @@ from ssl3d.core.workspace import Workspace
 app = typer.Typer()
 
 Shapes = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER...", help="Meshes or point clouds.")]
-Up = Annotated[str, typer.Option(metavar="x|y|z", help="The axis that points up in the files.")]
-UpAsPacked = Annotated[
+Up = Annotated[
     str | None,
-    typer.Option(metavar="x|y|z", help="The axis that points up. Default: as the dataset was packed."),
+    typer.Option(
+        metavar="x|y|z", help="The axis that points up in the files. Default: as the data was packed."
+    ),
 ]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out the files that cannot be read.")]
 
@@ -28,7 +29,7 @@ def embed(
     model: Model,
     shapes: Shapes,
     out: Annotated[Path, typer.Option(help="An .npz file, with the arrays features and names.")],
-    up: Up = "y",
+    up: Up = None,
     per_point: Annotated[bool, typer.Option("--per-point", help="Add points and point_features.")] = False,
     skip_bad: SkipBad = False,
 ) -> Reply:
@@ -52,7 +53,7 @@ def search(
     query: Annotated[Path, typer.Argument(help="A mesh or point cloud.")],
     within: Annotated[str, typer.Option("--in", metavar="DATASET_OR_FOLDER", help="Where to search.")],
     top: Annotated[int, typer.Option(help="How many shapes to list.")] = 5,
-    up: UpAsPacked = None,
+    up: Up = None,
     out: Annotated[Path | None, typer.Option(help="A PNG file. Default: in the workspace.")] = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
@@ -80,7 +81,7 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="A CSV file for labels, or a folder for PLY files (./predictions).")
     ] = None,
-    up: UpAsPacked = None,
+    up: Up = None,
     category: Annotated[str | None, typer.Option(help="For a segmenter. Default: the likeliest.")] = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
@@ -92,12 +93,16 @@ def predict(
 
     keep_freed_memory()
     predictor = Predictor(open_model(model, workspace), category)
-    up = up_axis(up, predictor.head["up"])
+    up = up_axis(up, predictor.up)
     if predictor.kind == "classifier":
-        rows = write_labels(predictor, Inputs(shapes, up, skip_bad, [workspace.root, out]), out)
+        rows = write_labels(
+            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out]), out
+        )
     else:
         out = out or Path("predictions")
-        rows = write_shapes(predictor, Inputs(shapes, up, skip_bad, [workspace.root, out]), out)
+        rows = write_shapes(
+            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out]), out
+        )
     cells = ([row["name"], row["label"], row["confidence"] and f"{row['confidence']:.2f}"] for row in rows)
     shown = [] if predictor.kind == "colorizer" else [table(["shape", "class", "confidence"], cells)]
     document = {"kind": predictor.kind, "predictions": rows, "path": out and out.resolve()}

@@ -34,7 +34,7 @@ class Endless(Source):
         def chunk(substream: int, first: int) -> Batch:
             random.manual_seed(derive_seed(self._generator, "endless", rank_slice.seed, substream, first))
             with torch.autocast(device.type, enabled=False):
-                shapes = self._generator.batch(chunk_size, random)
+                shapes = self._generator.batch(chunk_size, random, fields)
             return {field: shapes[field] for field in fields}
 
         def take(substream: int, span: range) -> Batch:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,12 +79,12 @@ class GeneratedSet:
             datasets=[name] if self.count else [],
         )
 
-    def block(self, split: str, first: int) -> Block:
+    def block(self, split: str, first: int, fields: Collection[str] | None = None) -> Block:
         """Return the block that starts at shape `first`.
 
         It is drawn whole from a seed of its own and then cut, so a small set is the start of a larger one.
         """
         random = torch.Generator().manual_seed(derive_seed(self.generator, split, first))
-        shapes = self.generator.batch(BLOCK_CLOUDS, random)
+        shapes = self.generator.batch(BLOCK_CLOUDS, random, fields)
         names = [f"{split}-{index}" for index in range(first, min(first + BLOCK_CLOUDS, self.splits[split]))]
         return {"name": np.array(names)} | {key: shapes[key][: len(names)].numpy() for key in shapes}

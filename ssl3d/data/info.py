@@ -48,6 +48,11 @@ class DatasetInfo:
         return self.origin.get("up", "y")
 
     @property
+    def cut(self) -> dict[str, float]:
+        """The edge of the cubes that its scans were cut into, as a model's head stores it, if they were."""
+        return {"cube": self.origin["cube"]} if self.origin.get("cube") else {}
+
+    @property
     def protocol(self) -> str:
         """The protocol of the published dataset that packing recognised, or `standard`."""
         return next((name for title, name in _PROTOCOLS.items() if self.comes_from(title)), "standard")

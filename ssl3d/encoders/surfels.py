@@ -81,7 +81,7 @@ def _describe(places: Tensor, covariances: Tensor, others: Tensor) -> Tensor:
 
 
 def _draw_anchors(count: int, others: int) -> Tensor:
-    """Return ideal surfels (count, 12 + others): planes and lines in the unit sphere, the same for every seed."""
+    """Return ideal surfels (count, 12 + others): planes and lines, the same for every seed."""
     random = torch.Generator().manual_seed(0)
     radii = 0.9 * torch.rand(count, 1, generator=random) ** 0.6
     places = radii * F.normalize(torch.randn(count, 3, generator=random))

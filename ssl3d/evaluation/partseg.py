@@ -155,7 +155,7 @@ class PartSegmentation(ProtocolTask):
         )
 
         head = {"kind": "segmenter", "decoder_width": segmenter.decoder.width}
-        head |= {"classes": evaluation.classes, "class_parts": class_parts}
+        head |= {"classes": evaluation.classes, "class_parts": class_parts, **evaluation.dataset.info.cut}
         card = ModelCard(evaluation.model.card.encoder, evaluation.points, head, evaluation.dataset.info.up)
         evaluation.world.on_main(
             lambda: save_model(evaluation.folder.model, card, dict(segmenter.named_children()))

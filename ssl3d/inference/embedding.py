@@ -14,7 +14,8 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import into_frame
 from ssl3d.evaluation.features import encode, finite
 from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
-from ssl3d.inference.inputs import Given, Inputs, Place
+from ssl3d.geometry import xyz
+from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.inference.outputs import check_output
 from ssl3d.models import Model, open_model
 
@@ -24,7 +25,7 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Embedding:
     features: np.ndarray
-    """(n, D)"""
+    """(n, D): one row for each of the `names`."""
     names: list[str]
     points: np.ndarray | None = None
     """(n, N, 3): the sampled points, in each shape's own coordinates."""
@@ -36,22 +37,28 @@ def embed(
     model: str | Path,
     shapes: Given,
     *,
-    up: str = "y",
+    up: str | None = None,
     per_point: bool = False,
     out: str | Path | None = None,
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> Embedding:
-    """Features of files, folders or arrays (N, 3), whose `up` axis is x, y or z. `out` is an .npz file."""
+    """Return the features of files, folders or arrays (N, C), and write them to the .npz file `out`.
+
+    Their `up` axis is x, y or z: by default the one that the model's training files were packed with.
+    """
     opened, path = open_model(model, workspace), Path(out) if out else None
-    inputs = Inputs(shapes, up, skip_bad, ignore=[Workspace.at(workspace).root, path])
+    view = Preprocessing.of(opened.card)
+    inputs = Inputs(
+        shapes, view, up_axis(up, opened.card.up), skip_bad, ignore=[Workspace.at(workspace).root, path]
+    )
     if path:
         check_output(path, ".npz", b"ssl3d_format")
         path.parent.mkdir(parents=True, exist_ok=True)
     if per_point:
         embedding = _embed_points(opened, inputs, path.parent if path else None)
     else:
-        embedding = embed_pooled(opened, inputs, Preprocessing.of(opened.card))
+        embedding = embed_pooled(opened, inputs)
     if path:
         arrays = {name: values for name, values in vars(embedding).items() if values is not None}
         with atomically(path) as scratch, scratch.open("wb") as file:
@@ -59,13 +66,14 @@ def embed(
     return embedding
 
 
-def embed_pooled(model: Model, inputs: Inputs, view: Preprocessing) -> Embedding:
+def embed_pooled(model: Model, inputs: Inputs) -> Embedding:
+    """Return the pooled features (n, D) of the inputs, with their names."""
     names, device = list[str](), usable_device()
 
     def clouds() -> Iterator[torch.Tensor]:
-        for named, batch in inputs.batches(view.needs):
+        for named, batch in inputs.batches():
             names.extend(named)
-            yield view.apply(batch, device)
+            yield inputs.view.apply(batch, device)
 
     features = np.concatenate(list(encode(model.encoder().to(device), clouds(), len(inputs))))
     return Embedding(features, names)
@@ -73,20 +81,20 @@ def embed_pooled(model: Model, inputs: Inputs, view: Preprocessing) -> Embedding
 
 @torch.no_grad()
 def _embed_points(model: Model, inputs: Inputs, scratch_folder: Path | None) -> Embedding:
-    """Per-point features take megabytes a shape, so they are gathered on disk."""
-    view, device = Preprocessing.of(model.card), usable_device()
+    """Return pooled and per-point features. The latter take megabytes a shape, so they gather on disk."""
+    view, device = inputs.view, usable_device()
     encoder = model.encoder().to(device)
     to_y_up = into_frame(np.eye(3), {"centre": np.zeros(3), "scale": np.ones(())}, inputs.up)
     names, pooled, places = [], [], []
     with tempfile.TemporaryFile(dir=scratch_folder) as file:
-        for named, batch in inputs.batches(view.needs):
+        for named, batch in inputs.batches():
             names += named
             clouds = view.apply(batch, device)
             for points in clouds.to(device).float().split(8):
                 encoding = encoder(points)
                 pooled.append(finite(encoding.pooled).cpu().numpy())
                 file.write(finite(encoding.at(points)).cpu().numpy().tobytes())
-            upright = denormalised(clouds, batch) if view.normalised else clouds.double()
+            upright = denormalised(xyz(clouds), batch) if view.normalised else xyz(clouds).double()
             places.append(upright.numpy() @ to_y_up.T)
         file.flush()
         point_features = np.memmap(file, np.float32, "c").reshape(len(names), view.points, -1)

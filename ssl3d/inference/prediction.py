@@ -1,7 +1,7 @@
 """A classifier, segmenter or colorizer applied to users' shapes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.inference.inputs import Given, Inputs, Place, as_batch, up_axis
+from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.models import Model, open_model
 
 
@@ -38,23 +38,27 @@ def predict(
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Prediction]:
-    """A prediction for each of the files, folders' files or arrays (N, 3).
+    """Return a prediction for each of the files, folders' files or arrays (N, C).
 
     Their `up` axis is x, y or z: by default the one that the model's training files were packed with.
     A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
     """
     predictor = Predictor(open_model(model, workspace), category)
-    return list(
-        predictor(Inputs(shapes, up_axis(up, predictor.head["up"]), skip_bad, [Workspace.at(workspace).root]))
-    )
+    up = up_axis(up, predictor.up)
+    return list(predictor(Inputs(shapes, predictor.view, up, skip_bad, [Workspace.at(workspace).root])))
 
 
 class Predictor:
+    """A model with its head, which yields a `Prediction` for each of the inputs that it is called on."""
+
     def __init__(self, model: Model, category: str | None = None) -> None:
         self.device = usable_device()
         self.network = trained(model).to(self.device)
         self.head, self.view, self.category = model.card.head, Preprocessing.of(model.card), category
         self.kind: str = self.head["kind"]
+        self.up = model.card.up
+        if self.kind == "colorizer":
+            self.view = replace(self.view, withheld=("colors",))
         if category is not None and self.kind != "segmenter":
             raise BadInput(
                 f"This model is a {self.kind}, and only a segmenter takes a category. Leave it out."
@@ -66,7 +70,7 @@ class Predictor:
         return self._classify(inputs) if self.kind == "classifier" else self._label_points(inputs)
 
     def _classify(self, inputs: Inputs) -> Iterator[Prediction]:
-        for names, batch in inputs.batches(self.view.needs):
+        for names, batch in inputs.batches():
             confidences, labels = self.network.outputs(self.view.apply(batch, self.device)).softmax(1).max(1)
             for name, label, confidence in zip(names, labels.tolist(), confidences.tolist(), strict=True):
                 yield Prediction(name, self.head["classes"][label], confidence)
@@ -76,7 +80,7 @@ class Predictor:
         from scipy.spatial import KDTree
 
         for name, cloud in list(inputs.clouds(self.view.needs)):  # every bad file is found before any answer
-            points, shape = self.view.apply(as_batch([cloud]), self.device), inputs.shape(name)
+            points, shape = self.view.apply(inputs.as_batch([cloud]), self.device), inputs.shape(name)
             (outputs,) = self.network.outputs(points)
             _, nearest = KDTree(cloud["points"]).query(
                 into_frame(shape.points, cloud, inputs.up), workers=torch.get_num_threads()
@@ -91,7 +95,7 @@ class Predictor:
                 yield Prediction(name, self.head["classes"][label], confidence, segmented)
 
     def _category_of(self, logits: Tensor) -> tuple[int, float]:
-        """The category whose parts get the most probability over the cloud, unless the user named one."""
+        """Return the user's category, or the one that `logits` (N, parts) favour, and its probability."""
         shares = logits.softmax(1).mean(0)
         beliefs = [float(shares[parts].sum()) for parts in self.head["class_parts"]]
         label = (

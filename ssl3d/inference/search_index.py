@@ -32,6 +32,8 @@ class Match:
 
 
 class SplitIndex:
+    """A dataset's split, with its `features` (n, D) from the cache."""
+
     def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, dataset: Dataset, split: str):
         self.dataset, self.split = dataset, split
         self.features = stored_features(
@@ -51,19 +53,21 @@ class SplitIndex:
 
 
 class FolderIndex:
-    """Only the files that are new or changed since the last search are encoded."""
+    """A folder's files, with their `features` (n, D). Only new and changed files are encoded."""
 
-    def __init__(self, workspace: Workspace, model: Model, view: Preprocessing, folder: Path, inputs: Inputs):
-        store = FeatureStore.of(workspace, model.fingerprint, str(folder.resolve()), inputs.up, asdict(view))
+    def __init__(self, workspace: Workspace, model: Model, folder: Path, inputs: Inputs):
+        store = FeatureStore.of(
+            workspace, model.fingerprint, str(folder.resolve()), inputs.up, asdict(inputs.view)
+        )
         stamps = {name: _stamp(path, folder) for name, path in inputs.files.items()}
         self.inputs = inputs
         self.names, self.features = _unchanged(store, stamps)
         known = set(self.names)
-        if not (fresh := [path for name, path in inputs.files.items() if name not in known]):
+        if not (fresh := [name for name in inputs.files if name not in known]):
             return
         log.info("Encoding %s files in %s", f"{len(fresh):,}", folder)
         try:
-            added = embed_pooled(model, Inputs(fresh, inputs.up, inputs.skip_bad), view)
+            added = embed_pooled(model, inputs.only(fresh))
         except BadInput as error:  # with `skip_bad`, only when none of them is usable
             if not (inputs.skip_bad and known):
                 raise
@@ -87,7 +91,7 @@ def _stamp(path: Path, folder: Path) -> str:
 
 
 def _unchanged(store: FeatureStore, stamps: dict[str, str]) -> tuple[list[str], np.ndarray]:
-    """The names and stored features of the files that still have their stamp."""
+    """Return the names and stored features (n, D) of the files that still have their stamp."""
     features, details = store.read() or (np.empty((0, 0), np.float32), {"stamps": []})
     names = {stamp: name for name, stamp in stamps.items()}
     kept = {row: names[stamp] for row, stamp in enumerate(details["stamps"]) if stamp in names}

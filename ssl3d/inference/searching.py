@@ -30,15 +30,25 @@ def search(
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Match]:
-    """The `top` shapes of a dataset or folder that are most like one `query`, best first.
+    """Return the `top` shapes of a dataset or folder that are most like one `query`, best first.
 
     `up` is the up axis of the query and of a folder's files: by default the one that the dataset was packed
-    with, else y. The features of `within` are cached in the workspace, so only the first search is slow.
+    with, else the model's. The features of `within` are cached in the workspace, so later searches are quick.
     """
     workspace = Workspace.at(workspace)
     in_folder = _is_folder(workspace, within)
-    up = up_axis(up, "y" if in_folder else describe(workspace, str(within)).up)
-    opened, asked = open_model(model, workspace), Inputs(query, up)
+    data = None if in_folder else describe(workspace, str(within))
+    opened = open_model(model, workspace)
+    view = Preprocessing.of(opened.card)
+    if data:
+        if absent := view.channels.lacking(data.fields):
+            raise BadInput(
+                f"'{data.name}' has no {absent}, which a model with inputs={view.inputs} needs. "
+                "Search another dataset, or pack it again with that."
+            )
+        view = view.within(data.points)
+    up = up_axis(up, data.up if data and "up" in data.origin else opened.card.up)
+    asked = Inputs(query, view, up)
     if len(asked) != 1:
         raise BadInput(f"The query holds {len(asked)} shapes. Give one.")
     if top < 1:
@@ -47,17 +57,15 @@ def search(
         check_output(Path(picture), ".png", b"Matplotlib")
     ((query_name, query_cloud),) = asked.clouds(_POINTS_DRAWN)  # a bad query is refused before the long part
 
-    view = Preprocessing.of(opened.card)
     indexes: list[FolderIndex | SplitIndex]
     if in_folder:
-        files = Inputs(within, up, skip_bad, [workspace.root])
-        indexes = [FolderIndex(workspace, opened, view, Path(within), files)]
+        files = Inputs(within, view, up, skip_bad, [workspace.root])
+        indexes = [FolderIndex(workspace, opened, Path(within), files)]
     else:
         dataset = open_dataset(workspace, str(within))
-        view = view.within(dataset.info.points)
         indexes = [SplitIndex(workspace, opened, view, dataset, split) for split in dataset.info.splits]
 
-    wanted, found = embed_pooled(opened, asked, view).features, []
+    wanted, found = embed_pooled(opened, asked).features, []
     for index in indexes:
         (rows,), (cosines,) = most_similar(wanted, index.features, top)
         found += [(float(cosine), index, int(row)) for row, cosine in zip(rows, cosines, strict=True)]
@@ -70,7 +78,7 @@ def search(
 
 
 def _is_folder(workspace: Workspace, within: str | Path) -> bool:
-    """A stored dataset goes before a folder of the same name, which is then written `./name`."""
+    """Tell whether `within` is a folder. One that has a dataset's name must be written `./name`."""
     return within not in stored_names(workspace) and (Path(within).exists() or Path(within).name != within)
 
 

@@ -47,7 +47,7 @@ def write_shapes(predictor: Predictor, inputs: Inputs, out: Path) -> list[dict[s
 
 
 def _destinations(files: Mapping[str, Path], out: Path) -> dict[str, Path]:
-    """The inputs' own tree below `out`. `a.obj` becomes `a.obj.ply`, so that it cannot clash with `a.ply`."""
+    """Mirror the inputs' tree below `out`. `a.obj` becomes `a.obj.ply`, which cannot clash with `a.ply`."""
     sources = {name: path.parent.resolve() / path.name for name, path in files.items()}
     root = Path(os.path.commonpath([source.parent for source in sources.values()]))
     paths = {}
@@ -63,7 +63,7 @@ def _destinations(files: Mapping[str, Path], out: Path) -> dict[str, Path]:
 
 
 def _write_ply(shape: Shape, path: Path) -> None:
-    """Parts are stored as `label`, and as colours for viewers. Survey coordinates need the doubles.
+    """Write a shape, with its parts as `label` and as colours. Survey coordinates need the doubles.
 
     The bytes are laid out here, because plyfile writes faces one at a time.
     """

@@ -1,6 +1,7 @@
 """What a generator of shapes is."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +13,9 @@ from ssl3d.core.fields import FIELDS, GEOMETRY
 from ssl3d.core.registry import Component
 from ssl3d.data.info import Batch
 from ssl3d.geometry import normalise
+
+Drawn = Mapping[str, Tensor | Callable[[], Tensor]]
+"""Shapes' fields. A costly one can be a function, which is called only where the field is wanted."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +68,30 @@ class ShapeGenerator(Component):
         return []
 
     @abstractmethod
-    def draw(self, rng: RandomTensors) -> Batch:
+    def draw(self, rng: RandomTensors) -> Drawn:
         """One shape for each of the rng (B,): `points` (B, N, 3) of any size, and the other fields.
 
         Endless datasets call it between training steps, so it must not wait for the device.
         """
 
-    def batch(self, count: int, random: torch.Generator) -> Batch:
-        """Shapes as datasets hold them, on the device of `random`."""
-        shapes = self.draw(RandomTensors(random, (count,)))
+    def batch(self, count: int, random: torch.Generator, fields: Collection[str] | None = None) -> Batch:
+        """Return shapes as datasets hold them, on the device of `random`: all their fields, or just these."""
+        drawn = self.draw(RandomTensors(random, (count,)))
+        wanted = GEOMETRY.union(drawn) if fields is None else {*fields, "points"}
+        shapes = {key: rows() if callable(rows) else rows for key, rows in drawn.items() if key in wanted}
         shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"].contiguous())
-        return {key: rows.to(getattr(torch, FIELDS[key].dtype)).contiguous() for key, rows in shapes.items()}
+        return {
+            key: rows.to(getattr(torch, FIELDS[key].dtype)).contiguous()
+            for key, rows in shapes.items()
+            if key in wanted
+        }
+
+
+def unit_normals(first: Tensor, second: Tensor) -> Tensor:
+    """Return the directions (B, 3, N) of the cross products of two tangents (B, 3, N)."""
+    (a, b, c), (d, e, f) = first.unbind(1), second.unbind(1)
+    x, y, z = b * f - c * e, c * d - a * f, a * e - b * d
+    return torch.stack([x, y, z], 1) / (x * x + y * y + z * z).sqrt().clamp_min(1e-20)[:, None]
 
 
 def choose(choice: Tensor, *options: Tensor) -> Tensor:

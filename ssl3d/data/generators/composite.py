@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ssl3d.core.fields import GEOMETRY
-from ssl3d.data.generators.base import RandomTensors, ShapeGenerator, rotation
+from ssl3d.data.generators.base import Drawn, RandomTensors, ShapeGenerator, rotation
 from ssl3d.data.generators.sweeps import FORMS, Build, Profile, Section, sample_by_area, sweep
-from ssl3d.data.info import Batch
 
 ROLES = ("body", "above", "below", "beside")
 
@@ -40,7 +39,7 @@ class Composite(ShapeGenerator):
     tint: bool = True
     """A small random shift of each part's colour."""
 
-    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors"}
+    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors", "normals"}
 
     @property
     def classes(self) -> list[str]:
@@ -56,7 +55,7 @@ class Composite(ShapeGenerator):
     def class_parts(self) -> list[list[int]]:
         return torch.arange(len(self.classes) * len(ROLES)).view(-1, len(ROLES)).tolist()
 
-    def draw(self, rng: RandomTensors) -> Batch:
+    def draw(self, rng: RandomTensors) -> Drawn:
         part_dice = rng.each(self.max_parts)
         form = part_dice.integer(0, len(self.classes) - 1)
         traits = _traits(tuple(self.classes), rng.device)[form]
@@ -70,7 +69,7 @@ class Composite(ShapeGenerator):
         centre, mirrored = self._arrange(extent, seat, rng)
         present = torch.arange(self.max_parts, device=rng.device) < rng.integer(1, self.max_parts, 1)
         copies = present * 2 ** mirrored.sum(-1)
-        points, part = sample_by_area(grids + centre[..., None, None], copies, self.points, rng)
+        points, part, normals = sample_by_area(grids + centre[..., None, None], copies, self.points, rng)
         flipped = _at_points(mirrored, part) & rng.chance(0.5, 3, self.points)
 
         role, label = _roles(centre, extent), form[:, 0]
@@ -78,6 +77,7 @@ class Composite(ShapeGenerator):
         colour = traits[..., 3:] * shade[..., None] + part_dice.uniform(-12, 12, 3) * self.tint
         return {
             "points": torch.where(flipped, -points, points).mT,
+            "normals": lambda: (normals() * torch.where(flipped, -1, 1)).mT,
             "label": label,
             "parts": label[:, None] * len(ROLES) + role.gather(1, part),
             "colors": _at_points(colour.clamp(0, 255).to(torch.uint8), part).mT,

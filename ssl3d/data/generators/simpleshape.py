@@ -1,11 +1,16 @@
 """SimpleShape (Oyarzun's thesis, section 4.2.1): a plane curve, extruded to a cylinder or a cone."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
-from ssl3d.data.generators.base import RandomTensors, ShapeGenerator, rotation
+from ssl3d.core.fields import GEOMETRY
+from ssl3d.data.generators.base import Drawn, RandomTensors, ShapeGenerator, rotation, unit_normals
 from ssl3d.data.generators.curves import FAMILIES, Curves
-from ssl3d.data.info import Batch
+
+_STEP = 1e-3
+"""Half the stretch of a curve, of 2 in all, over which its tangent is taken."""
 
 
 class SimpleShape(ShapeGenerator):
@@ -18,28 +23,40 @@ class SimpleShape(ShapeGenerator):
     rotation: bool = True
     noise: bool = True
 
+    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "normals"}
+
     @property
     def classes(self) -> list[str]:
         return [f"{family}-{extrusion}" for family in FAMILIES for extrusion in ("cylinder", "cone")]
 
-    def draw(self, rng: RandomTensors) -> Batch:
+    def draw(self, rng: RandomTensors) -> Drawn:
         curves, cone = Curves.draw(rng), rng.chance(0.5)
-        section = curves.at(rng.uniform(-1, 1, self.points))
+        place = rng.uniform(-1, 1, self.points)
+        section = curves.at(place)
         section = section / section.amax((1, 2), keepdim=True)
         height, rise = rng.uniform(0.5, 4, 1, 1), rng.uniform(0, 1, 1, self.points)
         width = torch.where(cone[:, None, None], rise, 1)
         points = torch.cat([section * width, height * (rise - 0.5)], 1)
-        if self.rotation:
-            points = _rotate(points, rng)
+        turn = _turn(rng) if self.rotation else None
+        if turn is not None:
+            points = turn @ points
         if self.noise:
             points = points + _noise(rng, self.points)
-        return {"points": points.mT, "label": 2 * curves.family[:, 0] + cone}
+
+        def normals() -> Tensor:
+            """Return those of the surface before the noise. They keep to one side of the curve."""
+            along = curves.at((place + _STEP).clamp(max=1)) - curves.at((place - _STEP).clamp(min=-1))
+            upwards = torch.cat([section * cone[:, None, None], height.expand_as(rise)], 1)
+            upright = unit_normals(torch.cat([along, torch.zeros_like(rise)], 1), upwards)
+            return (upright if turn is None else turn @ upright).mT
+
+        return {"points": points.mT, "normals": normals, "label": 2 * curves.family[:, 0] + cone}
 
 
-def _rotate(points: Tensor, rng: RandomTensors) -> Tensor:
-    """Turn four in five clouds (B, 3, N) by whole degrees about each axis."""
+def _turn(rng: RandomTensors) -> Tensor:
+    """Return matrices (B, 3, 3) that turn four in five clouds by whole degrees about each axis."""
     x, y, z = (rng.integer(-180, 179, 3) * rng.chance(0.8, 1)).float().deg2rad().unbind(1)
-    return rotation(0, x) @ rotation(1, y) @ rotation(2, z) @ points
+    return rotation(0, x) @ rotation(1, y) @ rotation(2, z)
 
 
 def _noise(rng: RandomTensors, points: int) -> Tensor:

@@ -1,13 +1,14 @@
 """The parts of composite shapes. Each is a cross-section swept along Y, so one sampler serves them all."""
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ssl3d.data.generators.base import RandomTensors, choose
+from ssl3d.data.generators.base import RandomTensors, choose, unit_normals
 from ssl3d.data.generators.curves import Curves
 
 _AROUND, _ALONG = 48, 9
@@ -77,10 +78,12 @@ def _profiles(profile: Tensor, rng: RandomTensors) -> tuple[Tensor, Tensor]:
     return radius / radius.amax(-1, keepdim=True), torch.where(profile == Profile.BALL, latitude.sin(), t)
 
 
-def sample_by_area(grids: Tensor, copies: Tensor, points: int, rng: RandomTensors) -> tuple[Tensor, Tensor]:
-    """Points (B, 3, N) on meshes (B, P, 3, rings, around), and the mesh (B, N) of each.
+def sample_by_area(
+    grids: Tensor, copies: Tensor, points: int, rng: RandomTensors
+) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
+    """Return points (B, 3, N) on meshes (B, P, 3, rings, around), their meshes (B, N), and their normals.
 
-    A mesh's area counts `copies` (B, P) times.
+    A mesh's area counts `copies` (B, P) times. The normals (B, 3, N) are computed when called for.
     """
     rings, around = grids.shape[-2:]
     vertices = grids.transpose(1, 2)
@@ -100,7 +103,11 @@ def sample_by_area(grids: Tensor, copies: Tensor, points: int, rng: RandomTensor
         vertices.gather(2, origin + offset) for offset in (upper[:, None] * (around + 1), 1, around)
     )
     across = first.lerp(second, rng.uniform(0, 1, 1, points))
-    return own.lerp(across, rng.uniform(0, 1, 1, points).sqrt()), mesh
+
+    def normals() -> Tensor:
+        return unit_normals(second - own, first - own) * (1 - 2 * upper[:, None])
+
+    return own.lerp(across, rng.uniform(0, 1, 1, points).sqrt()), mesh, normals
 
 
 def _area(first: Tensor, second: Tensor) -> Tensor:
