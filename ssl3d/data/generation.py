@@ -16,7 +16,6 @@ from rich.progress import track
 from ssl3d.core.errors import Damaged, WorkFailed
 from ssl3d.core.files import remove_partials
 from ssl3d.core.heartbeat import heartbeat
-from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.generated import GeneratedSet
 from ssl3d.data.info import DatasetInfo
@@ -40,14 +39,12 @@ def generate_dataset(
     """Store `generated` under `name`. If it is there already, `repair` makes its damaged shards again."""
     check_name(name, generated)
     info, folder = generated.info(name), workspace.datasets / name
-    with claimed(workspace, name, digest(info.fingerprint, sorted(info.fields))) as draft:
+    with claimed(workspace, name, generated.fingerprint) as draft:
         existing = existing_manifest(workspace, name, replace)
         if existing and existing.fingerprint != generated.fingerprint:
             if not replace:
                 raise name_taken(name)
             existing = None
-        if existing and replace and set(existing.fields) != info.fields:
-            existing = None  # It was made before the generator gave all of today's fields.
         if existing and not repair:
             return existing.info(name)
         target = folder if existing else draft
@@ -58,7 +55,7 @@ def generate_dataset(
         manifest = Manifest(
             fingerprint=info.fingerprint,
             points=info.points,
-            fields=existing.fields if existing else sorted(info.fields),
+            fields=sorted(info.fields),
             classes=info.classes,
             class_parts=info.class_parts,
             origin=dict(info.origin),
@@ -91,7 +88,7 @@ def _complete_shards(
         for first in range(start, min(start + SHARD_CLOUDS, generated.splits[split]), BLOCK_CLOUDS):
             if stopping.is_set():
                 raise CancelledError
-            yield generated.block(split, first, manifest.fields if manifest else None)
+            yield generated.block(split, first)
 
     def complete(split: str, start: int) -> Shard:
         path = folder / shard_file(split, start // SHARD_CLOUDS)
