@@ -19,6 +19,9 @@ Up = Annotated[
         metavar="x|y|z", help="The axis that points up in the files. Default: as the data was packed."
     ),
 ]
+Columns = Annotated[
+    str | None, typer.Option(metavar="x,y,z,...", help="What a table's columns are, such as id,x,y,z,r,g,b.")
+]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out the files that cannot be read.")]
 
 
@@ -31,6 +34,7 @@ def embed(
     out: Annotated[Path, typer.Option(help="An .npz file, with the arrays features and names.")],
     up: Up = None,
     per_point: Annotated[bool, typer.Option("--per-point", help="Add points and point_features.")] = False,
+    columns: Columns = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
     """Turn shapes into feature vectors."""
@@ -38,7 +42,14 @@ def embed(
 
     keep_freed_memory()
     embedding = inference.embed(
-        model, shapes, up=up, per_point=per_point, out=out, skip_bad=skip_bad, workspace=workspace
+        model,
+        shapes,
+        up=up,
+        per_point=per_point,
+        out=out,
+        columns=columns,
+        skip_bad=skip_bad,
+        workspace=workspace,
     )
     count, width = embedding.features.shape
     document = {"path": out.resolve(), "shapes": count, "width": width}
@@ -55,6 +66,7 @@ def search(
     top: Annotated[int, typer.Option(help="How many shapes to list.")] = 5,
     up: Up = None,
     out: Annotated[Path | None, typer.Option(help="A PNG file. Default: in the workspace.")] = None,
+    columns: Columns = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
     """Find the shapes most like a query, and draw them."""
@@ -63,7 +75,15 @@ def search(
     keep_freed_memory()
     picture = (out or workspace.root / "pictures" / "searches" / f"{query.stem}.png").resolve()
     matches = inference.search(
-        model, query, within, top=top, up=up, picture=picture, skip_bad=skip_bad, workspace=workspace
+        model,
+        query,
+        within,
+        top=top,
+        up=up,
+        picture=picture,
+        columns=columns,
+        skip_bad=skip_bad,
+        workspace=workspace,
     )
     rows = ([f"{match.similarity:.4f}", match.name, match.label, match.split] for match in matches)
     shown = [table(["similarity", "shape", "class", "split"], rows), f"Picture: {picture}"]
@@ -83,6 +103,7 @@ def predict(
     ] = None,
     up: Up = None,
     category: Annotated[str | None, typer.Option(help="For a segmenter. Default: the likeliest.")] = None,
+    columns: Columns = None,
     skip_bad: SkipBad = False,
 ) -> Reply:
     """Classify, segment or colorize shapes."""
@@ -96,12 +117,12 @@ def predict(
     up = up_axis(up, predictor.up)
     if predictor.kind == "classifier":
         rows = write_labels(
-            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out]), out
+            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out], columns), out
         )
     else:
         out = out or Path("predictions")
         rows = write_shapes(
-            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out]), out
+            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out], columns), out
         )
     cells = ([row["name"], row["label"], row["confidence"] and f"{row['confidence']:.2f}"] for row in rows)
     shown = [] if predictor.kind == "colorizer" else [table(["shape", "class", "confidence"], cells)]

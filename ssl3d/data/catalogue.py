@@ -5,10 +5,10 @@ from ssl3d.core.notation import read_weighted_sum
 from ssl3d.core.workspace import Workspace, checked_name
 from ssl3d.data.dataset import Dataset
 from ssl3d.data.endless import Endless
-from ssl3d.data.generated import GeneratedSet
+from ssl3d.data.generated import GeneratedSet, with_redrawn
 from ssl3d.data.generation import generate_dataset
 from ssl3d.data.generators import GENERATORS
-from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo, NotPacked
+from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo, NotPacked, command_line
 from ssl3d.data.manifest import MANIFEST, Manifest
 from ssl3d.data.mixture import Mixture, describe_mixture
 from ssl3d.data.stream import Source
@@ -29,9 +29,16 @@ def describe(workspace: Workspace, name: str) -> DatasetInfo:
 
 
 def _describe_single(workspace: Workspace, name: str) -> DatasetInfo:
-    if workspace.dataset(checked_name("a dataset", name)).is_dir():
-        return Manifest.load(workspace, name).info(name)
-    if generated := GeneratedSet.named(name):
+    generated = GeneratedSet.named(checked_name("a dataset", name))
+    if workspace.dataset(name).is_dir():
+        info = Manifest.load(workspace, name).info(name)
+        if generated and generated.was_edited_since(info):
+            raise BadInput(
+                f"The code of the generator behind '{name}' has changed. Generate it again with: "
+                + command_line([*generated.command, "--replace"], workspace, name)
+            )
+        return with_redrawn(info)
+    if generated:
         return generated.info(name)
     if name in DISTRIBUTIONS:
         raise NotPacked(workspace, name)

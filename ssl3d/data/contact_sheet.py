@@ -27,15 +27,16 @@ def draw_contact_sheet(workspace: Workspace, name: str, split: str | None, path:
 
 
 def _first_block(workspace: Workspace, info: DatasetInfo, split: str | None) -> Batch:
+    fields = info.fields & {"points", "label", "colors", "parts"}
     if recipe := GeneratedSet.named(info.name):
         if recipe.count is None:
             return recipe.generator.batch(BLOCK_CLOUDS, torch.Generator().manual_seed(0))
         if not info.stored:
             info.require(split=split)
             block = recipe.block(split or "train", 0)
-            return {field: torch.from_numpy(block[field]) for field in info.fields}
+            return {field: torch.from_numpy(block[field]) for field in fields}
     split = split or ("train" if "train" in info.splits else next(iter(info.splits)))
-    return next(open_dataset(workspace, info.name).blocks(split, info.fields))
+    return next(open_dataset(workspace, info.name).blocks(split, fields))
 
 
 def _panels(info: DatasetInfo, block: Batch) -> list[list[Panel]]:

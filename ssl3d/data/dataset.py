@@ -12,6 +12,7 @@ import torch
 from ssl3d.core.errors import Damaged
 from ssl3d.core.fields import FIELDS
 from ssl3d.core.workspace import Workspace
+from ssl3d.data.generated import GeneratedSet, with_redrawn
 from ssl3d.data.info import Batch
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.order import Order
@@ -42,7 +43,9 @@ class Dataset(Finite):
 
     def __init__(self, workspace: Workspace, name: str) -> None:
         manifest = Manifest.load(workspace, name)
-        self.info = manifest.info(name)
+        self.info = with_redrawn(manifest.info(name))
+        self._redrawn = self.info.fields.difference(manifest.fields)
+        self._generated = GeneratedSet.behind(self.info)
         self._shards = manifest.shards
         self._folder, self._remedy = workspace.dataset(name), manifest.remedy(workspace, name)
         self._index = lru_cache(_INDEXES_KEPT)(lambda shard: shard.index(self._folder, self._remedy))
@@ -125,6 +128,23 @@ class Dataset(Finite):
         return (self._block(split, fields, first // BLOCK_CLOUDS) for first in firsts)
 
     def _block(self, split: str, fields: Collection[str], number: int) -> Block:
+        redrawn = self._redrawn.intersection(fields)
+        stored = self._stored(split, [field for field in fields if field not in redrawn], number)
+        return stored | self._drawn_again(split, redrawn, number) if redrawn else stored
+
+    def _drawn_again(self, split: str, fields: Collection[str], number: int) -> Block:
+        assert self._generated
+        block = self._generated.block(split, number * BLOCK_CLOUDS, fields)
+        # Another processor rounds otherwise, which moves a few points. Another torch may draw other shapes.
+        moved = abs(block["points"] - self._stored(split, ["points"], number)["points"]) > 0.01
+        if moved.mean() > 0.05:
+            raise Damaged(
+                f"This version of torch draws other shapes than '{self.info.name}' holds, so it cannot "
+                f"draw their {' and '.join(fields)}. Remove {self._folder}, and generate it again."
+            )
+        return {field: block[field] for field in fields}
+
+    def _stored(self, split: str, fields: Collection[str], number: int) -> Block:
         shard = self._shards[split][number // SHARD_BLOCKS]
         index, tar = self._index(shard), self._open(shard)
         return {field: shard.read(tar, index[field][number % SHARD_BLOCKS], self._remedy) for field in fields}

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from ssl3d.core.errors import BadInput
 from ssl3d.core.fields import FIELDS
 from ssl3d.core.settings import derive_seed, digest
 from ssl3d.data.generators import GENERATORS, ShapeGenerator
@@ -40,9 +42,24 @@ class GeneratedSet:
             return cls(GENERATORS.resolve(generator), count)
         return None
 
+    @classmethod
+    def behind(cls, stored: DatasetInfo) -> "GeneratedSet | None":
+        """Return the set that was `stored`, if it was generated and its generator is still the same."""
+        with suppress(KeyError, BadInput):
+            generated = cls(GENERATORS.resolve(stored.origin["generator"]), stored.splits["train"])
+            if generated.fingerprint == stored.fingerprint:
+                return generated
+        return None
+
     @property
     def fingerprint(self) -> str:
         return digest(self.generator, self.count)
+
+    def was_edited_since(self, stored: DatasetInfo) -> bool:
+        """Tell whether a plugin's code has changed since it made `stored`. 0.1.0 did not hash that code."""
+        identity = self.generator.identity()
+        is_plugin = bool(identity.pop("code_hash", None))
+        return is_plugin and stored.fingerprint not in (self.fingerprint, digest(identity, self.count))
 
     @property
     def splits(self) -> dict[str, int]:
@@ -69,7 +86,7 @@ class GeneratedSet:
             name=name,
             fingerprint=self.fingerprint,
             points=generator.points,
-            fields=generator.fields,
+            fields=generator.fields | generator.redrawn,
             splits=self.splits,
             classes=generator.classes,
             class_parts=generator.class_parts,
@@ -88,3 +105,9 @@ class GeneratedSet:
         shapes = self.generator.batch(BLOCK_CLOUDS, random, fields)
         names = [f"{split}-{index}" for index in range(first, min(first + BLOCK_CLOUDS, self.splits[split]))]
         return {"name": np.array(names)} | {key: shapes[key][: len(names)].numpy() for key in shapes}
+
+
+def with_redrawn(stored: DatasetInfo) -> DatasetInfo:
+    """Add to a stored dataset's fields those that its generator can draw again."""
+    generated = GeneratedSet.behind(stored)
+    return replace(stored, fields=stored.fields | generated.generator.redrawn) if generated else stored

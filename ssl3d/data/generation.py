@@ -17,7 +17,7 @@ from ssl3d.core.errors import Damaged, WorkFailed
 from ssl3d.core.files import remove_partials
 from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.workspace import Workspace
-from ssl3d.data.generated import GeneratedSet
+from ssl3d.data.generated import GeneratedSet, with_redrawn
 from ssl3d.data.info import DatasetInfo
 from ssl3d.data.manifest import Manifest
 from ssl3d.data.shards import BLOCK_CLOUDS, SHARD_CLOUDS, Block, Shard, shard_file, write_shard
@@ -46,7 +46,7 @@ def generate_dataset(
                 raise name_taken(name)
             existing = None
         if existing and not repair:
-            return existing.info(name)
+            return with_redrawn(existing.info(name))
         target = folder if existing else draft
         remove_partials(target)
         if not existing:
@@ -55,7 +55,7 @@ def generate_dataset(
         manifest = Manifest(
             fingerprint=info.fingerprint,
             points=info.points,
-            fields=sorted(info.fields),
+            fields=sorted(generated.generator.fields),
             classes=info.classes,
             class_parts=info.class_parts,
             origin=dict(info.origin),
@@ -66,7 +66,7 @@ def generate_dataset(
             manifest.save(target)
         if not existing:
             publish(draft, folder)
-        return manifest.info(name)
+        return with_redrawn(manifest.info(name))
 
 
 def _check_room(folder: Path, info: DatasetInfo) -> None:

@@ -40,6 +40,7 @@ def embed(
     up: str | None = None,
     per_point: bool = False,
     out: str | Path | None = None,
+    columns: str | None = None,
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> Embedding:
@@ -50,7 +51,7 @@ def embed(
     opened, path = open_model(model, workspace), Path(out) if out else None
     view = Preprocessing.of(opened.card)
     inputs = Inputs(
-        shapes, view, up_axis(up, opened.card.up), skip_bad, ignore=[Workspace.at(workspace).root, path]
+        shapes, view, up_axis(up, opened.card.up), skip_bad, [Workspace.at(workspace).root, path], columns
     )
     if path:
         check_output(path, ".npz", b"ssl3d_format")

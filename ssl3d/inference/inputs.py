@@ -48,9 +48,10 @@ class Inputs:
         up: str,
         skip_bad: bool = False,
         ignore: Iterable[Path | None] = (),
+        columns: str | None = None,
     ) -> None:
         check_up(up)
-        self.view, self.up, self.skip_bad = view, up, skip_bad
+        self.view, self.up, self.skip_bad, self.columns = view, up, skip_bad, columns
         single = isinstance(given, str | os.PathLike) or getattr(given, "ndim", None) == 2
         items: list[Any] = [given] if single else list(given)  # type: ignore[arg-type]
         if not items:
@@ -73,12 +74,15 @@ class Inputs:
 
     def shape(self, name: str) -> Shape:
         """Return a shape with all its points, in its own coordinates."""
-        return self.arrays[name] if self.arrays else read_shape(self.files[name])
+        return self.arrays[name] if self.arrays else read_shape(self.files[name], self.columns)
 
     def clouds(self, points: int) -> Iterator[tuple[str, Cloud]]:
         """Yield each name and cloud: sampled, turned to Y up and normalised, as `data pack` does it."""
         if self.files:
-            return self._complete(load_clouds(self.files.values(), points, self.up, skip_bad=self.skip_bad))
+            paths = self.files.values()
+            return self._complete(
+                load_clouds(paths, points, self.up, columns=self.columns, skip_bad=self.skip_bad)
+            )
         return ((name, sample_cloud(shape, points, self.up)) for name, shape in self.arrays.items())
 
     def batches(self) -> Iterator[tuple[list[str], Batch]]:

@@ -11,10 +11,11 @@ from torch import Tensor
 from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.workspace import Workspace
-from ssl3d.data.readers import Shape, into_frame
+from ssl3d.data.readers import Shape, into_frame, sample_cloud
 from ssl3d.evaluation.networks import best_part, trained
 from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
+from ssl3d.inference.scans import scan_pieces
 from ssl3d.models import Model, open_model
 
 
@@ -35,6 +36,7 @@ def predict(
     *,
     up: str | None = None,
     category: str | None = None,
+    columns: str | None = None,
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Prediction]:
@@ -45,7 +47,9 @@ def predict(
     """
     predictor = Predictor(open_model(model, workspace), category)
     up = up_axis(up, predictor.up)
-    return list(predictor(Inputs(shapes, predictor.view, up, skip_bad, [Workspace.at(workspace).root])))
+    return list(
+        predictor(Inputs(shapes, predictor.view, up, skip_bad, [Workspace.at(workspace).root], columns))
+    )
 
 
 class Predictor:
@@ -76,23 +80,36 @@ class Predictor:
                 yield Prediction(name, self.head["classes"][label], confidence)
 
     def _label_points(self, inputs: Inputs) -> Iterator[Prediction]:
-        """The network sees a sample, and each of the shape's points takes after the nearest sampled one."""
-        from scipy.spatial import KDTree
-
-        for name, cloud in list(inputs.clouds(self.view.needs)):  # every bad file is found before any answer
-            points, shape = self.view.apply(inputs.as_batch([cloud]), self.device), inputs.shape(name)
-            (outputs,) = self.network.outputs(points)
-            _, nearest = KDTree(cloud["points"]).query(
-                into_frame(shape.points, cloud, inputs.up), workers=torch.get_num_threads()
-            )
+        # Every bad file is found before any answer is given.
+        for name in [name for name, _ in inputs.clouds(1)]:
+            shape = inputs.shape(name)
+            outputs, nearest = self._sampled_outputs(shape, inputs)
             if self.kind == "colorizer":
                 colors = (127.5 * (outputs.tanh() + 1)).round().byte().numpy()
                 yield Prediction(name, shape=Shape(shape.points, shape.triangles, colors=colors[nearest]))
             else:
                 label, confidence = self._category_of(outputs)
-                parts = best_part(outputs, self.head["class_parts"][label]).byte().numpy()
+                parts = best_part(outputs, self.head["class_parts"][label]).numpy()
+                parts = parts.astype(np.min_scalar_type(parts.max()))
                 segmented = Shape(shape.points, shape.triangles, parts=parts[nearest])
                 yield Prediction(name, self.head["classes"][label], confidence, segmented)
+
+    def _sampled_outputs(self, shape: Shape, inputs: Inputs) -> tuple[Tensor, np.ndarray]:
+        """Return the outputs (S, K) at a sample, and the nearest sampled point (N,) to each of the shape's.
+
+        A model that was trained on cubes of scans sees one such cube at a time.
+        """
+        from scipy.spatial import KDTree
+
+        outputs, nearest = list[Tensor](), np.empty(len(shape.points), np.int64)
+        for piece, rows in scan_pieces(shape, self.head.get("cube")):
+            cloud = sample_cloud(piece, self.view.needs, inputs.up)
+            _, within = KDTree(cloud["points"]).query(
+                into_frame(shape.points[rows], cloud, inputs.up), workers=torch.get_num_threads()
+            )
+            nearest[rows] = within + len(outputs) * self.view.needs
+            outputs.append(self.network.outputs(self.view.apply(inputs.as_batch([cloud]), self.device))[0])
+        return torch.cat(outputs), nearest
 
     def _category_of(self, logits: Tensor) -> tuple[int, float]:
         """Return the user's category, or the one that `logits` (N, parts) favour, and its probability."""

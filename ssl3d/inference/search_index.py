@@ -57,7 +57,12 @@ class FolderIndex:
 
     def __init__(self, workspace: Workspace, model: Model, folder: Path, inputs: Inputs):
         store = FeatureStore.of(
-            workspace, model.fingerprint, str(folder.resolve()), inputs.up, asdict(inputs.view)
+            workspace,
+            model.fingerprint,
+            str(folder.resolve()),
+            inputs.up,
+            inputs.columns,
+            asdict(inputs.view),
         )
         stamps = {name: _stamp(path, folder) for name, path in inputs.files.items()}
         self.inputs = inputs

@@ -27,6 +27,7 @@ def search(
     top: int = 5,
     up: str | None = None,
     picture: str | Path | None = None,
+    columns: str | None = None,
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Match]:
@@ -48,7 +49,7 @@ def search(
             )
         view = view.within(data.points)
     up = up_axis(up, data.up if data and "up" in data.origin else opened.card.up)
-    asked = Inputs(query, view, up)
+    asked = Inputs(query, view, up, columns=columns)
     if len(asked) != 1:
         raise BadInput(f"The query holds {len(asked)} shapes. Give one.")
     if top < 1:
@@ -59,7 +60,7 @@ def search(
 
     indexes: list[FolderIndex | SplitIndex]
     if in_folder:
-        files = Inputs(within, view, up, skip_bad, [workspace.root])
+        files = Inputs(within, view, up, skip_bad, [workspace.root], columns)
         indexes = [FolderIndex(workspace, opened, Path(within), files)]
     else:
         dataset = open_dataset(workspace, str(within))

@@ -17,6 +17,7 @@ from ssl3d.inference.outputs import check_output
 from ssl3d.inference.prediction import Predictor
 
 _COLUMNS = ("name", "label", "confidence")
+_PLY_TYPES = {"float64": "double", "uint8": "uchar", "uint16": "ushort"}
 _SIGNATURE = "predicted by ssl3d"
 
 
@@ -82,7 +83,7 @@ def _write_ply(shape: Shape, path: Path) -> None:
         f"comment {_SIGNATURE}",
         f"element vertex {len(colors)}",
     ]
-    header += [f"property {'double' if name in 'xyz' else 'uchar'} {name}" for name in columns]
+    header += [f"property {_PLY_TYPES[values.dtype.name]} {name}" for name, values in columns.items()]
     tables = [
         np.rec.fromarrays(
             list(columns.values()), dtype=[(name, values.dtype) for name, values in columns.items()]

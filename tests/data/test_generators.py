@@ -105,7 +105,7 @@ def test_meshes_are_sampled_by_area():
     x, y = torch.meshgrid(torch.tensor([0, 0.1, 1]), torch.tensor([0, 0.5, 0.6, 1]), indexing="ij")
     square, triangle = torch.stack([x, y, 0 * x]), torch.stack([x, x * y, 0 * x + 1])
     grids = torch.stack([square, square + 5, triangle])[None]
-    points, mesh = sample_by_area(grids, torch.tensor([[1, 0, 4]]), 30000, RandomTensors(seeded(), (1,)))
+    points, mesh, _ = sample_by_area(grids, torch.tensor([[1, 0, 4]]), 30000, RandomTensors(seeded(), (1,)))
     assert (mesh[0].bincount() / 30000).tolist() == pytest.approx([1 / 3, 0, 2 / 3], abs=0.01)
     assert points[0][:, mesh[0] == 0].mean(1).tolist() == pytest.approx([0.5, 0.5, 0], abs=0.01)
     assert points[0][:, mesh[0] == 0].var(1).tolist() == pytest.approx([1 / 12, 1 / 12, 0], abs=0.003)

@@ -51,11 +51,27 @@ def test_seed_and_points_default_to_the_runs(plan):
     assert plan({"task": "partseg"}, points=256).settings["points"] == 256
 
 
-def test_densepoint_follows_ilas(plan, make_dataset):
-    make_dataset("densepoint", {"train": (1,), "test": (1,)}, points=8192)
-    record = plan({"task": "partseg", "dataset": "densepoint"})
-    assert (record.name, record.settings["points"]) == ("densepoint/partseg", 4096)
-    assert record.settings["train"]["schedule"] == "step"
+def test_a_protocol_comes_from_the_manifest_or_a_setting_and_never_from_the_name(plan, make_dataset):
+    one_each = {"train": (1,), "test": (1,)}
+    make_dataset("coloured", one_each, points=8192, origin={"distribution": "DensePoint"})
+    make_dataset("densepoint-own", one_each, points=8192)
+
+    def planned(dataset, **values):
+        record = plan({"task": "partseg", "dataset": dataset, **values})
+        return record.name, record.settings["points"], record.settings["train"]["schedule"]
+
+    assert (
+        planned("coloured")
+        == planned("coloured", protocol="densepoint")
+        == ("coloured/partseg", 4096, "step")
+    )
+    assert planned("coloured", protocol="standard") == ("coloured/partseg-standard", 2048, "cosine")
+    assert planned("densepoint-own") == ("densepoint-own/partseg", 2048, "cosine")
+    assert planned("densepoint-own", protocol="densepoint") == (
+        "densepoint-own/partseg-densepoint",
+        4096,
+        "step",
+    )
 
 
 @pytest.mark.parametrize(

@@ -160,9 +160,12 @@ def test_the_colorizers_decoder_transfers(score, workspace, make_run, make_datas
 
 
 def test_scans_keep_their_size_and_place(score, make_dataset, trainings):
-    make_dataset("scanobjectnn-bg")
-    score("finetune", "scanobjectnn-bg", train=BRIEF)
-    points = trainings[0]["shapes"]["points"]
+    make_dataset("scans", origin={"distribution": "ScanObjectNN OBJ_BG"})
+    make_dataset("scanobjectnn-cad")
+    for name in ("scans", "scanobjectnn-cad"):
+        score("finetune", name, train=BRIEF)
+    points, centred = (training["shapes"]["points"].float() for training in trainings)
+    assert centred.mean((0, 1)).abs().max() < 0.1
     assert points.mean((0, 1)).tolist() == pytest.approx([1, 2, 3], abs=0.1) and points[..., 0].max() > 2.7
 
 

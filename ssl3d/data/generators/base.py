@@ -58,6 +58,9 @@ class ShapeGenerator(Component):
     points: int = Field(2048, ge=16, le=16384)
 
     fields: ClassVar[frozenset[str]] = GEOMETRY | {"label"}
+    """What its datasets store."""
+    redrawn: ClassVar[frozenset[str]] = frozenset()
+    """Fields that few runs want. They take no disk space, and are drawn again whenever they are read."""
 
     @property
     @abstractmethod
@@ -75,9 +78,9 @@ class ShapeGenerator(Component):
         """
 
     def batch(self, count: int, random: torch.Generator, fields: Collection[str] | None = None) -> Batch:
-        """Return shapes as datasets hold them, on the device of `random`: all their fields, or just these."""
+        """Return shapes as datasets hold them, on the device of `random`: the stored fields, or these."""
         drawn = self.draw(RandomTensors(random, (count,)))
-        wanted = GEOMETRY.union(drawn) if fields is None else {*fields, "points"}
+        wanted = self.fields if fields is None else {*fields, "points"}
         shapes = {key: rows() if callable(rows) else rows for key, rows in drawn.items() if key in wanted}
         shapes["points"], shapes["centre"], shapes["scale"] = normalise(shapes["points"].contiguous())
         return {

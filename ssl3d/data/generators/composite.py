@@ -39,7 +39,8 @@ class Composite(ShapeGenerator):
     tint: bool = True
     """A small random shift of each part's colour."""
 
-    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors", "normals"}
+    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors"}
+    redrawn: ClassVar = frozenset({"normals"})
 
     @property
     def classes(self) -> list[str]:

@@ -5,7 +5,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ssl3d.core.fields import GEOMETRY
 from ssl3d.data.generators.base import Drawn, RandomTensors, ShapeGenerator, rotation, unit_normals
 from ssl3d.data.generators.curves import FAMILIES, Curves
 
@@ -23,7 +22,7 @@ class SimpleShape(ShapeGenerator):
     rotation: bool = True
     noise: bool = True
 
-    fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "normals"}
+    redrawn: ClassVar = frozenset({"normals"})
 
     @property
     def classes(self) -> list[str]:
