@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ssl3d import __version__
-from ssl3d.cli import bench, data, evaluate, grid, models, pack, pretrain, results, use
+from ssl3d.cli import bench, clean, data, evaluate, grid, models, pack, pretrain, results, use
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 from ssl3d.core.restarts import restartable
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (grid, pretrain, evaluate, results, use, models, bench):
+for commands in (grid, pretrain, evaluate, results, use, models, bench, clean):
     app.add_typer(commands.app)
 data.app.add_typer(pack.app)
 app.add_typer(data.app, name="data")
