@@ -2,6 +2,7 @@
 
 import base64
 import random
+from itertools import product
 
 import numpy as np
 
@@ -113,3 +114,32 @@ def add_ablation(workspace, name, runs, **left_out):
             ListedRun(id=run.record().id, name=run.record().name, axes=axes, evaluations=evaluations)
         )
     write_listing(workspace, Listing(name=name, runs=listed, **left_out))
+
+
+ENCODERS = [
+    "pointnet",
+    "pointnet-plain",
+    "pointnet2",
+    "dgcnn",
+    "pointmlp-elite",
+    "transformer",
+    "transformer-base",
+    "pointmlp",
+]
+PRETEXTS = ["simsiam", "byol", "mae", "colorize", "simclr", "swav", "jepa"]
+SHAPES = {"shapenet55": 41_952, "simpleshape-10k": 10**4, "simpleshape-100k": 10**5, "simpleshape-1m": 10**6}
+COLOURED = {"composite-1m": 10**6, "densepoint": 8336, "scannet": 9000}
+
+
+def add_full(workspace, evaluate, seeds=1):
+    """The runs of `full`, of which `pointmlp` had half the budget. `evaluate` gets each, with its quality."""
+    random, runs = np.random.default_rng(0), []
+    pairs = [(x, data) for x in PRETEXTS for data in (COLOURED if x == "colorize" else SHAPES | COLOURED)]
+    for encoder, (pretext, dataset), seed in product(ENCODERS, [*pairs, ("none", "none")], range(seeds)):
+        hashed = {"train.steps": 50} if encoder == "pointmlp" and pretext != "none" else {}
+        shapes = (SHAPES | COLOURED).get(dataset)
+        runs.append(
+            add_run(workspace, pretext, seed, encoder=encoder, dataset=dataset, shapes=shapes, hashed=hashed)
+        )
+        evaluate(runs[-1], random.uniform(0.8, 0.93) - 0.1 * (pretext == "none"))
+    add_ablation(workspace, "full", runs)

@@ -53,11 +53,14 @@ class Sheet:
     def _levels(self) -> list[float]:
         samples = [x for lines in self.charts.values() for line in lines for x in line.curve.values()]
         ends = [self.scale * (x.mean + side * (x.deviation or 0)) for x in samples for side in (-1, 1)]
-        room = self.scale / 1000
-        return list(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(min(ends) - room, max(ends) + room))
+        low, high = min(ends) - self.scale / 1000, max(ends) + self.scale / 1000
+        if all(0 <= x.mean <= 1 for x in samples):  # A deviation can reach where no score can.
+            low, high = max(low, 0), min(high, self.scale)
+        return list(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high))
 
     def _y(self, value: float) -> float:
-        return _place(value, self._levels[0], self._levels[-1], BOTTOM, TOP)
+        low, high = self._levels[0], self._levels[-1]
+        return _place(min(max(value, low), high), low, high, BOTTOM, TOP)
 
     def y_ticks(self) -> list[tuple[float, str]]:
         return [(self._y(level), f"{level:g}") for level in self._levels]

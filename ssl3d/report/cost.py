@@ -1,10 +1,13 @@
-"""What the finished work took. Hours of different devices are never added up."""
+"""What the work has taken. Hours of different devices are never added up."""
 
+from collections import Counter
 from statistics import median
 from typing import NamedTuple
 
-from ssl3d.report.arms import Arm, grouped
+from ssl3d.report.arms import Arm
 from ssl3d.report.study import Study
+from ssl3d.runs.device_time import device_hours
+from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome
 
 
@@ -12,6 +15,8 @@ class Hours(NamedTuple):
     hardware: str
     pretraining: float
     evaluation: float
+    unfinished: float
+    """Work that is running, stopped or failed."""
 
 
 class ArmCost(NamedTuple):
@@ -24,10 +29,11 @@ class ArmCost(NamedTuple):
 
 
 def total_hours(study: Study) -> list[Hours]:
-    runs, evaluations = (grouped(_finished(work), _hardware) for work in (study.runs, study.evaluated))
-    return [
-        Hours(x, _hours(runs.get(x, [])), _hours(evaluations.get(x, []))) for x in sorted(runs | evaluations)
-    ]
+    runs, evaluations, unfinished = Counter[str](), Counter[str](), Counter[str]()
+    for work in study.work:
+        hours = device_hours(work.folder, work.result)
+        (unfinished if not work.result else evaluations if work.record.run else runs).update(hours)
+    return [Hours(x, runs[x], evaluations[x], unfinished[x]) for x in sorted(runs + evaluations + unfinished)]
 
 
 def arm_costs(study: Study) -> list[ArmCost]:
@@ -48,7 +54,7 @@ def _hardware(outcome: Outcome) -> str:
 
 
 def _hours(work: list[Outcome]) -> float:
-    return sum(outcome.result.get("seconds", 0) for outcome in work) / 3600
+    return sum(device_hours(outcome.folder, outcome.result).total() for outcome in work)
 
 
 def _rate(run: Outcome) -> float:

@@ -4,20 +4,30 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
+from unicodedata import normalize
 
 from ssl3d.core.spreadsheets import as_text
+from ssl3d.report.arms import Label
 from ssl3d.report.intervals import Interval
 from ssl3d.report.tables import Cell, Table
+from ssl3d.runs.naming import grouped
 from ssl3d.runs.shape_scores import SURFELS
 
 _SCORE_COLUMNS = (
     "evaluation,metric,encoder,pretext,dataset,variant,steps,batch_size,mean,deviation,seeds,"
     "gain,gain_margin,gain_pairs,within_noise,collapsed,thesis,thesis_table,runs,"
-    "gain_model_margin,twin,floor,clears_floor,validation,chosen,leader,whole_split_mean,unseen_shapes,seen_shapes"
+    "gain_model_margin,twin,floor,clears_floor,validation,chosen,leader,whole_split_mean,unseen_shapes,seen_shapes,"
+    "fingerprint"
 )
 _EFFECT_COLUMNS = "evaluation,metric,axis,level,effect,margin,seeds,within_noise"
 _ONE_SEED = "One seed ranks models, not methods."
+_MOST_ROWS = 16
+_MOST_FLOATS = 16
+"""LaTeX gives up when too many tables wait for a page."""
+_PLAIN = re.compile("[ -~][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]?|[ßøØæÆłŁ]")
+"""The characters, decomposed, that pdfLaTeX can set with its own fonts."""
 _TEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -26,6 +36,7 @@ _TEX = {char: "\\" + char for char in "&%$#_{}"} | {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "\n": " ",
+    "×": r"$\times$",
 }
 
 
@@ -46,16 +57,17 @@ def effects_csv(tables: Iterable[Table]) -> str:
 
 def _as_csv(columns: str, lines: Iterable[tuple[Table, Mapping[str, Any]]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns.split(","), extrasaction="ignore")
-    writer.writeheader()
+    writer, names, escaped = csv.writer(text), columns.split(","), cache(as_text)
+    writer.writerow(names)
     for table, line in lines:
-        whole = {"evaluation": table.protocol.title, "metric": table.metric, **line}
-        writer.writerow({key: as_text(x) if isinstance(x, str) else x for key, x in whole.items()})
+        values = map({"evaluation": table.protocol.title, "metric": table.metric, **line}.get, names)
+        writer.writerow([escaped(x) if isinstance(x, str) else x for x in values])
     return text.getvalue()
 
 
 def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
     shared = {
+        "fingerprint": table.protocol.example.fingerprint,
         "floor": table.floor and table.floor.sample.mean,
         "unseen_shapes": table.leak.unseen if table.leak and table.leak.is_avoided else None,
     }
@@ -93,27 +105,52 @@ def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
 
 
 def as_latex(tables: Iterable[Table]) -> str:
-    parts = (part for table in tables for part in (_score_table(table), _effect_table(table)))
-    return "% Needs \\usepackage{adjustbox,booktabs}\n" + "".join(parts)
+    floats = [x for table in tables for x in (*_score_tables(table), _effect_table(table)) if x]
+    batches = ("".join(floats[x : x + _MOST_FLOATS]) for x in range(0, len(floats), _MOST_FLOATS))
+    return "% Needs \\usepackage{booktabs,graphicx}\n" + "\\clearpage\n".join(batches)
 
 
-def _score_table(table: Table) -> str:
-    lines = [_line("Data", "Encoder", "untrained", *map(_tex, table.columns))]
-    for dataset, rows in table.groups.items():
-        lines.append(r"\midrule")
-        for row in rows:
+def _score_tables(table: Table) -> Iterator[str]:
+    """Yield the table in parts that each fit a page."""
+    parts = []
+    for columns, blocks in grouped(table.blocks, lambda block: block.columns).items():
+        rows = [(block.dataset, row) for block in blocks for row in block.rows]
+        parts += [(columns, rows[x : x + _MOST_ROWS]) for x in range(0, len(rows), _MOST_ROWS)]
+    key = " ".join(_key(table))
+    for number, (columns, rows) in enumerate(parts, 1):
+        lines, above = [_line("Encoder", "untrained", *map(_heading, columns))], None
+        for dataset, row in rows:
             controls = " / ".join(_cell(table, cell) for cell in row.controls) or "--"
-            cells = (_cell(table, row.cells.get(column)) for column in table.columns)
-            lines.append(_line(_tex(dataset), _tex(row.label), controls, *cells))
-    return _float(table, "", " ".join(_key(table)), "ll" + "c" * (1 + len(table.columns)), lines)
+            cells = (_cell(table, row.cells.get(column)) for column in columns)
+            if dataset != above:
+                title = "no pretraining" if dataset == "none" else f"pretrained on {_tex(dataset)}"
+                lines += [r"\midrule", rf"\multicolumn{{{2 + len(columns)}}}{{l}}{{\emph{{{title}}}}} \\"]
+            lines += [r"\addlinespace[2pt]", _line(_heading(row.label), controls, *cells)]
+            above = dataset
+        suffix = f", part {number}" * (number > 1)
+        yield _float(table, suffix, key, "l" + "c" * (1 + len(columns)), lines)
+
+
+def _heading(label: Label) -> str:
+    return _stacked(_tex(label.name), *map(_tex, label.settings.split(", ")), align="l")
+
+
+def _stacked(first: str, *smaller: str, align: str = "c") -> str:
+    below = "".join(rf"\\[-2pt]{{\scriptsize {line}}}" for line in smaller if line)
+    return rf"\begin{{tabular}}[t]{{@{{}}{align}@{{}}}}{first}{below}\end{{tabular}}" if below else first
 
 
 def _key(table: Table) -> Iterator[str]:
     baseline = "run's untrained twin" if table.protocol.example.is_frozen else "from-scratch control"
-    yield rf"Mean $\pm$ deviation over $n$ seeds, and the gain over the {baseline} with its interval."
+    seeds = f"n={table.shared_seeds}" if table.shared_seeds else "n"
+    yield rf"Mean $\pm$ deviation over ${seeds}$ seeds, and the gain over the {baseline} with its interval."
     yield r"$\approx$: within noise (95\%, corrected for the number of cells)."
     if any(x and x.seeds == 1 for cell in table.scored for x in (cell.sample, cell.gain)):
         yield _ONE_SEED
+    if fingerprint := table.protocol.example.fingerprint:
+        yield f"Data version {_tex(fingerprint)}."
+    if table.usual_budget:
+        yield rf"Budgets differ: {_tex(table.usual_budget)} (steps $\times$ batch), unless stated."
     if any(cell.collapsed for cell in table.scored):
         yield r"$\dagger$: collapsed."
     if table.floor:
@@ -142,9 +179,10 @@ def _cell(table: Table, cell: Cell | None) -> str:
     text += f"^{{{marks}}}" if marks else ""
     text += "" if deviation is None else rf" \pm {table.text(deviation)}"
     text += rf"\ [{table.text(cell.whole.mean)}]" if is_avoided else ""
-    gain = rf",\ {_signed(table, cell.gain)}" if cell.gain else ""
-    remark = _tex(table.remark(cell.arm))
-    return rf"${text}$ {{\scriptsize $(n{{=}}{seeds}{gain})${remark and ' '}{remark}}}"
+    gain = f"${_signed(table, cell.gain)}$" if cell.gain else ""
+    count = "" if table.shared_seeds else f"$n{{=}}{seeds}$"
+    remarks = [*table.remark(cell.arm).split(", "), table.odd_budget(cell.arm)]
+    return _stacked(f"${text}$", gain, count, *map(_tex, remarks))
 
 
 def _effect_table(table: Table) -> str:
@@ -166,14 +204,14 @@ def _signed(table: Table, interval: Interval) -> str:
 def _float(table: Table, suffix: str, key: str, alignment: str, lines: list[str]) -> str:
     title = f"{table.protocol.title}: {table.metric}{suffix}"
     opening = [
-        r"\begin{table}\centering\small",
+        r"\begin{table}[tbp]\centering\small\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{_tex(title)}. {key}}}",
-        rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', title)}}}",
-        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.9\textheight}",
+        rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', title)}}}\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
     ]
-    closing = [r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"]
+    closing = [r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join(["", *opening, *lines, *closing, ""])
 
 
@@ -183,4 +221,12 @@ def _line(*cells: str) -> str:
 
 
 def _tex(text: object) -> str:
-    return "".join(_TEX.get(char, char) for char in str(text))
+    return "".join(map(_character, str(text)))
+
+
+@cache
+def _character(char: str) -> str:
+    if char in _TEX or (char <= "ž" and _PLAIN.fullmatch(normalize("NFD", char))):
+        return _TEX.get(char, char)
+    # XeLaTeX and LuaLaTeX, which alone know \Umathchar, take any character.
+    return rf"\ifdefined\Umathchar {char}\else U+{ord(char):04X}\fi{{}}" if char.isprintable() else " "

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ssl3d.report.arms import Arm, grouped
+from ssl3d.report.arms import Arm
 from ssl3d.report.charts import Line, Sheet
 from ssl3d.report.intervals import Sample
 from ssl3d.report.study import Study
 from ssl3d.report.tables import Table
+from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome, noting
 
 PROBE = "probe/linear_accuracy"

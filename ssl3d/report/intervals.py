@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Scores:
     def influence(self) -> np.ndarray | None:
         """The influences (n,) on the mean over the seeds."""
         is_known = self.influences.keys() == self.values.keys()
-        return np.mean(list(self.influences.values()), 0) if is_known else None
+        return np.asarray(sum(self.influences.values())) / len(self.values) if is_known else None
 
     def at(self, seeds: Collection[int]) -> "Scores":
         """Return the scores of those `seeds` alone."""
@@ -113,24 +113,35 @@ def intervals(contrasts: Sequence[Contrast], risk: float) -> list[Interval]:
     return [_interval(contrast, noise, risk) for contrast, noise in zip(contrasts, noises, strict=True)]
 
 
+def bare(contrast: Contrast) -> Interval:
+    """Return the difference without a margin."""
+    return Interval(math.fsum(weight * x.sample.mean for weight, x in contrast), None, _seeds(contrast), None)
+
+
+@lru_cache(4096)
+def _quantile(freedom: float, risk: float) -> float:
+    return float(stdtrit(freedom, 1 - risk / 2))
+
+
 def _interval(contrast: Contrast, noise: list[_SeedNoise], risk: float) -> Interval:
     def spread(variance: float, freedom: float) -> float:
-        return float(stdtrit(freedom, 1 - risk / 2)) ** 2 * variance
+        return _quantile(freedom, risk) ** 2 * variance
 
-    mean, seeds = math.fsum(weight * x.sample.mean for weight, x in contrast), _seeds(contrast)
+    mean, _, seeds, _ = bare(contrast)
     variances = [part.scale * part.variance for part in noise]
     of_seeds = 0.0
     if total := sum(variances):  # Satterthwaite's degrees of freedom.
         of_seeds = spread(
             total, 1 / sum((x / total) ** 2 / y.freedom for x, y in zip(variances, noise, strict=True))
         )
-    influences = [weight * x.influence for weight, x in contrast if x.influence is not None]
+    influences = [x.influence for _, x in contrast if x.influence is not None]
     if len(influences) < len(contrast) or (shapes := len(influences[0])) < 2:
         return Interval(mean, math.sqrt(of_seeds) if seeds > 1 else None, seeds, None)
 
     # One imagined shape on which the models differ keeps a small or unanimous test set from seeming certain.
     imagined = sum(weight**2 for weight, _ in contrast) / 2 / shapes**2
-    variance = float(np.square(sum(influences)).sum()) * shapes / (shapes - 1) + imagined
+    moved = np.array([weight for weight, _ in contrast]) @ np.array(influences)
+    variance = float(moved @ moved) * shapes / (shapes - 1) + imagined
     of_shapes = spread(variance, shapes - 1)
     # The seeds' noise holds their chance hits on single shapes, and those must not count twice.
     twice = min(_interaction(contrast) / variance, 1) if noise else 0

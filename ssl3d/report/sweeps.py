@@ -5,9 +5,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ssl3d.core.settings import digest
-from ssl3d.report.arms import Arm, grouped
+from ssl3d.report.arms import Arm
 from ssl3d.report.intervals import Sample
 from ssl3d.report.study import Protocol
+from ssl3d.runs.naming import grouped
 
 
 class Sweep(NamedTuple):
@@ -20,7 +21,7 @@ class Sweep(NamedTuple):
 
 def sweeps_among(arms: Collection[Arm], protocol: Protocol, metric: str) -> list[Sweep]:
     sweeps = []
-    for rivals in grouped(arms, lambda arm: arm.names).values():
+    for rivals in grouped((arm for arm in arms if not arm.is_outdated), lambda arm: arm.names).values():
         if len(rivals) > 1:
             scores = {arm: _validated(protocol, arm, metric) for arm in sorted(rivals, key=str)}
             means = {arm: sample.mean for arm, sample in scores.items() if sample}
@@ -37,7 +38,8 @@ def tuned_protocols(protocols: list[Protocol]) -> list[Protocol]:
         kept = {key: x for key, x in settings.items() if key not in ("train", "engine", "seed", "points")}
         return digest(kept, protocol.example.result.get("fingerprint"))
 
-    swept = grouped((x for x in protocols if x.validation and not x.example.is_frozen), task).values()
+    trained = (x for x in protocols if x.validation and not (x.example.is_frozen or x.is_outdated))
+    swept = grouped(trained, task).values()
     return [tuned for rivals in swept if len(rivals) > 1 and (tuned := _tuned(rivals)).done]
 
 

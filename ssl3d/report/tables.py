@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ssl3d.report.arms import Arm, Label, grouped
+from ssl3d.report.arms import Arm, Label
 from ssl3d.report.effects import Effect, effects
-from ssl3d.report.intervals import Contrast, Interval, Sample, Scores, difference, intervals
+from ssl3d.report.intervals import Contrast, Interval, Sample, Scores, bare, difference, intervals
 from ssl3d.report.scoring import Leak, Scoring
 from ssl3d.report.study import Protocol, Study
 from ssl3d.report.sweeps import Sweep, sweeps_among, tuned_protocols
 from ssl3d.report.theses import Published, published
+from ssl3d.runs.naming import grouped
 from ssl3d.runs.shape_scores import MODEL, SURFELS, TWIN
 
 RISK = 0.05
 """The chance that any interval of one kind, anywhere in a report, misses its truth."""
+_MOST_COLUMNS = 7
 _DETAILS = ("miou_", "miou.", "iou_", "silhouette_", "accuracy_std")
 
 
@@ -46,6 +48,14 @@ class Row(NamedTuple):
     controls: list[Cell]
     """There are several where the pretexts pool differently, or see different numbers of points."""
     cells: dict[Label, Cell]
+
+
+class Block(NamedTuple):
+    """The rows of one pretraining dataset, under as many columns as fit a screen or a page."""
+
+    dataset: str
+    columns: tuple[Label, ...]
+    rows: list[Row]
 
 
 class Floor(NamedTuple):
@@ -84,8 +94,13 @@ class Table:
         return [self.cells[arm] for arm in self.shown if self.cells[arm].sample]
 
     @cached_property
+    def ranked(self) -> list[Cell]:
+        """The cells that conclusions are drawn from. Those of earlier code or data are only shown."""
+        return [cell for cell in self.scored if not cell.arm.is_outdated] or self.scored
+
+    @cached_property
     def pretrained(self) -> list[Cell]:
-        return [cell for cell in self.scored if not cell.arm.is_control]
+        return [cell for cell in self.ranked if not cell.arm.is_control]
 
     @cached_property
     def undecided(self) -> set[Arm]:
@@ -120,8 +135,17 @@ class Table:
         return sorted({self.place(arm)[1] for arm in self.shown if not arm.is_control})
 
     @cached_property
-    def groups(self) -> dict[str, list[Row]]:
-        """The rows for each pretraining dataset, from the smallest to the largest."""
+    def blocks(self) -> list[Block]:
+        """The table in pieces, from the smallest pretraining dataset to the largest."""
+        groups, blocks = self._rows_by_dataset(), []
+        for start in range(0, len(self.columns) or 1, _MOST_COLUMNS):
+            columns = tuple(self.columns[start : start + _MOST_COLUMNS])
+            for dataset, rows in groups.items():
+                filled = [x for x in rows if x.cells.keys() & set(columns) or not (x.cells or start)]
+                blocks += [Block(dataset, columns, filled)] if filled else []
+        return blocks
+
+    def _rows_by_dataset(self) -> dict[str, list[Row]]:
         arms = _own_rows(self.shown)
         arms.sort(key=lambda x: (x.is_control, x.settings.get("data.shapes") or 0, x.dataset, self.place(x)))
         return {
@@ -150,15 +174,27 @@ class Table:
         return [cell for cell in self.pretrained if cell.over_floor and cell.over_floor.is_positive]
 
     @cached_property
-    def budgets_differ(self) -> bool:
-        return len({budget(arm) for arm in self.shown if not arm.is_control}) > 1
+    def shared_seeds(self) -> int | None:
+        """The number of seeds, if all cells have the same."""
+        counts = {cell.sample.seeds for cell in self.scored if cell.sample}
+        return counts.pop() if len(counts) == 1 else None
 
-    @property
+    @cached_property
+    def usual_budget(self) -> str:
+        """The commonest budget, if the table has several."""
+        budgets = Counter(filter(None, map(budget, self.shown)))
+        return budgets.most_common(1)[0][0] if len(budgets) > 1 else ""
+
+    def odd_budget(self, arm: Arm) -> str:
+        """Return the arm's budget, if that is not the usual one."""
+        return budget(arm) if self.usual_budget not in ("", budget(arm)) else ""
+
+    @cached_property
     def is_detail(self) -> bool:
         """Whether it is too fine for a table on the page."""
         return self.metric.startswith(_DETAILS)
 
-    @property
+    @cached_property
     def is_percent(self) -> bool:
         return not self.metric.startswith("silhouette")
 
@@ -183,8 +219,12 @@ def tables_of(study: Study) -> list[list[Table]]:
 
 def _table(scoring: Scoring, metric: str, risk: float) -> Table:
     protocol = scoring.protocol
-    scores, twins = scoring.scores(metric, MODEL), scoring.scores(metric, TWIN)
+    scores, twins = (
+        scoring.scores(metric, MODEL),
+        scoring.scores(metric, TWIN) if protocol.example.is_frozen else {},
+    )
     table = Table(protocol, metric, scoring.leak(metric))
+    reads_test_shapes = protocol.reads_test_shapes
     for arm in {**protocol.done, **protocol.lacking}:
         cell = table.cells[arm] = Cell(arm, protocol.lacking.get(arm, []))
         if arm in scores:
@@ -192,18 +232,19 @@ def _table(scoring: Scoring, metric: str, risk: float) -> Table:
             cell.sample, cell.whole = scores[arm].sample, Sample.of([x.scores[metric] for x in outcomes])
             cell.twin = twins[arm].sample if arm in twins else None
             cell.seen = max(outcome.result.get("seen_shapes", 0) for outcome in outcomes)
-            needs_check = protocol.reads_test_shapes and not arm.is_control
+            needs_check = reads_test_shapes and not arm.is_control
             cell.is_unchecked = needs_check and any("seen_shapes" not in x.result for x in outcomes)
             cell.collapsed = sum(bool(arm.runs[seed].result.get("collapsed")) for seed in scores[arm].values)
             cell.thesis = published(arm, outcomes[0], metric)
 
-    if protocol.reads_test_shapes:
+    if reads_test_shapes:
         table.sweeps = sweeps_among(_own_rows(table.cells), protocol, metric)
     controls = {arm: scores[arm.control] for arm in scores if arm.control in scores}
     baselines = twins if protocol.example.is_frozen else controls
     pairs = {arm: difference(scores[arm], x) for arm, x in baselines.items() if arm in scores}
-    for arm, gain in _intervals(pairs, risk).items():
-        table.cells[arm].gain = gain._replace(margin=None) if table.is_detail else gain
+    gains = {arm: bare(x) for arm, x in pairs.items()} if table.is_detail else _intervals(pairs, risk)
+    for arm, gain in gains.items():
+        table.cells[arm].gain = gain
     if not table.is_detail and table.scored:
         if protocol.example.is_frozen:
             _set_floor(table, scores, twins, scoring.surfels(metric), risk)
@@ -215,9 +256,10 @@ def _table(scoring: Scoring, metric: str, risk: float) -> Table:
 def _set_floor(
     table: Table, scores: dict[Arm, Scores], twins: dict[Arm, Scores], surfels: Scores | None, risk: float
 ) -> None:
+    earlier = {cell.arm for cell in table.scored} - {cell.arm for cell in table.ranked}
     untrained = {SURFELS: surfels} if surfels else {}
-    untrained |= {str(arm): x for arm, x in scores.items() if arm.is_control}
-    untrained |= {f"the twin of {arm}": x for arm, x in twins.items()}
+    untrained |= {str(arm): x for arm, x in scores.items() if arm.is_control and arm not in earlier}
+    untrained |= {f"the twin of {arm}": x for arm, x in twins.items() if arm not in earlier}
     if untrained:
         name, floor = max(untrained.items(), key=lambda pair: pair[1].sample.mean)
         table.floor, table.surfels = Floor(name, floor.sample), surfels.sample if surfels else None
@@ -227,11 +269,11 @@ def _set_floor(
 
 
 def _set_leader(table: Table, scores: dict[Arm, Scores], risk: float) -> None:
-    best = max(table.scored, key=lambda cell: scores[cell.arm].sample.mean)
+    best = max(table.ranked, key=lambda cell: scores[cell.arm].sample.mean)
     if best.arm not in table.undecided:
-        leads = {x.arm: difference(scores[best.arm], scores[x.arm]) for x in table.scored if x is not best}
+        leads = {x.arm: difference(scores[best.arm], scores[x.arm]) for x in table.ranked if x is not best}
         # Any cell might have come first, so every pair of cells counts as a comparison.
-        table.leader, table.leads = best, _intervals(leads, 2 * risk / len(table.scored))
+        table.leader, table.leads = best, _intervals(leads, 2 * risk / len(table.ranked))
 
 
 def _intervals(contrasts: Mapping[Arm, Contrast], risk: float) -> dict[Arm, Interval]:

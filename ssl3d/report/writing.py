@@ -13,13 +13,13 @@ from ssl3d.core.files import atomically
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.report import charts, figures
-from ssl3d.report.arms import grouped
 from ssl3d.report.cost import arm_costs, total_hours
 from ssl3d.report.exports import as_latex, effects_csv, scores_csv
 from ssl3d.report.scoring import FEWEST_UNSEEN
 from ssl3d.report.study import Study, read_study
 from ssl3d.report.tables import Table, budget, tables_of
 from ssl3d.runs.ablations import read_listing
+from ssl3d.runs.naming import grouped
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +60,15 @@ def _notices(
     if any(table.undecided for table in tables if not table.is_detail):
         yield (
             "Some runs differ only in their settings and have no validation score, so none of them can lead. "
-            "Launch their ablation again, or repeat each one's evaluation with:",
+            "Launch them together, take some out with `ssl3d forget`, or repeat each one's evaluation with:",
             "split=validation",
         )
 
 
 def _page(title: str, study: Study, sections: list[list[Table]], notices: list[tuple[str, str]]) -> str:
-    headlines = [tables[0] for tables in sections if not tables[0].protocol.choices]
+    firsts = [tables[0] for tables in sections]
+    present = [table for table in firsts if not table.protocol.is_outdated] or firsts
+    headlines = [table for table in present if not table.protocol.choices]
     finished = [run for run in study.runs if run.result]
     templates = Environment(
         loader=PackageLoader("ssl3d.report"),
@@ -80,6 +82,7 @@ def _page(title: str, study: Study, sections: list[list[Table]], notices: list[t
         title=title,
         written=f"{datetime.now():%Y-%m-%d %H:%M}",
         study=study,
+        summarised=[table for table in present if not table.protocol.is_validation] or present,
         notices=notices,
         finished=finished,
         gaps_by_state=grouped(study.gaps, lambda gap: gap.state),

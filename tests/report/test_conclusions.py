@@ -5,9 +5,10 @@ import re
 
 import numpy as np
 import pytest
-from made_up import add_evaluation, add_hits, add_run
+from made_up import add_ablation, add_evaluation, add_hits, add_run
 
 from ssl3d.report import write_report
+from ssl3d.runs.ablations import read_listing, write_listing
 from ssl3d.runs.shape_scores import FILE
 
 
@@ -188,3 +189,18 @@ def test_a_damaged_file_of_shapes_hides_no_score(workspace):
     (add_hits(add_run(workspace), right(800), twin=right(700)).path / FILE).write_text("{")
     _, page, (row,) = read(workspace)
     assert (row["mean"], row["gain_margin"]) == ("0.8", "") and "is damaged" in page
+
+
+def test_a_run_of_earlier_code_is_shown_and_never_ranked(workspace):
+    earlier, present = (add_run(workspace, hashed={"encoder.code_hash": code}) for code in "ab")
+    for run, test, validation in ((earlier, 0.9, 0.9), (present, 0.6, 0.5)):
+        add_evaluation(run, test, twin=test - 0.1)
+        add_evaluation(run, validation, "modelnet40/probe-validation")
+    add_ablation(workspace, "study", [earlier, present])
+    listing = read_listing(workspace, "study")
+    listing.runs[0].outdated = True
+    write_listing(workspace, listing)
+    with write_report(workspace, "study").with_name("scores.csv").open(encoding="utf-8-sig") as lines:
+        rows = [row for row in csv.DictReader(lines) if row["metric"] == "svm_accuracy"][:2]
+    shown = {(row["mean"], row["leader"], row["floor"], "outdated" in row["variant"]) for row in rows}
+    assert shown == {("0.9", "False", "0.5", True), ("0.6", "True", "0.5", False)}
