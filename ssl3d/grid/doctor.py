@@ -12,6 +12,7 @@ from typing import Any
 from ssl3d.core.devices import visible_gpus
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import atomically
+from ssl3d.core.locks import locked
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.launchers import LauncherName, choose_launcher
 from ssl3d.grid.plan.ablation import Ablation, Values
@@ -23,6 +24,7 @@ from ssl3d.grid.watch.control import cancel, log_files, tail
 from ssl3d.grid.watch.status import RunStatus, is_finished
 from ssl3d.runs import Folder
 from ssl3d.runs.environment import software
+from ssl3d.runs.rates import keep_rates, rates_of_runs
 from ssl3d.training import RunSettings
 
 _DATASET = "composite-256"
@@ -49,12 +51,14 @@ def examine(
     trials = choose_launcher(launcher, plan, _brief(cluster, site))
     refusal = None
     try:
-        trials.launch(wait=True)
+        with locked(scratch.root):  # By this `clean` tells it from what a killed doctor has left.
+            trials.launch(wait=True)
     except WorkFailed as error:  # SLURM's refusal belongs in the report too.
         refusal = str(error)
     finally:
         cancel(scratch, [], None)
 
+    keep_rates(workspace, rates_of_runs(scratch, "doctor"))
     rows = trials.statuses()
     findings: dict[str, Any] = {"healthy": all(map(is_finished, rows)), "launcher": trials.name, **software()}
     findings["free_gigabytes"] = round(shutil.disk_usage(scratch.root).free / 1e9)

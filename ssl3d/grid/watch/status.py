@@ -1,5 +1,6 @@
 """Where each run stands, from its own files and the queue."""
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from ssl3d.grid.watch.causes import cause_of_end
 from ssl3d.grid.watch.queue import Queue, SubmittedJob
 from ssl3d.runs import all_runs
 from ssl3d.runs.ablations import LeftOut, ablation_names, read_listing
+from ssl3d.runs.device_time import device_hours
+from ssl3d.runs.naming import name_runs
 from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome
 
 RunStatus = dict[str, Any]
@@ -18,31 +21,43 @@ STATES = ("failed", "stalled", "running", "evaluating", "stopped", "queued", "pl
 UNDER_WAY = ("stalled", "running", "evaluating", "queued")
 
 
-def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, list[Any]]:
-    """Return the `runs` of one ablation or of all, what is `waiting` or `not_applicable`, and `problems`."""
+def survey(workspace: Workspace, ablation: str | None = None) -> dict[str, Any]:
+    """Return the runs of one ablation or of all, what is left out, any problems, and the hours taken."""
     problems: list[str] = []
     listings = [read_listing(workspace, ablation)] if ablation else []
     for name in [] if ablation else ablation_names(workspace):
         with noting(problems):
             listings.append(read_listing(workspace, name))
-    listed = {run.id: run for listing in listings for run in listing.runs}
+    listed = {run.id: run.name for listing in listings for run in listing.runs}
+    wanted = {id for listing in listings for run in listing.runs for id in run.ids}
+    forgotten = {id for run in listings[0].runs for id in run.forgotten} if ablation else ()
     queue = Queue(workspace)
     problems += hopeless_waits(queue.live)
 
+    folders = (folder for folder in all_runs(workspace) if folder.path.name in listed or not ablation)
+    runs = [run for folder in folders if (run := read_outcome(folder, problems))]
+    names = name_runs(run.record for run in runs if run.record.id not in listed) | listed
     rows = []
-    for folder in all_runs(workspace):
-        entry = listed.get(folder.path.name)
-        if (entry or not ablation) and (run := read_outcome(folder, problems)):
-            wanted = {evaluation.id for evaluation in entry.evaluations} if entry else set()
-            evaluations = read_evaluations(folder, wanted, problems).values()
-            shown = [outcome for outcome in evaluations if not ablation or outcome.record.id in wanted]
-            rows.append(run_status(entry.name if entry else run.record.name, run, shown, queue))
+    for run in runs:
+        evaluations = read_evaluations(run.folder, wanted, problems, forgotten).values()
+        shown = [outcome for outcome in evaluations if not ablation or outcome.record.id in wanted]
+        rows.append(run_status(names[run.record.id], run, shown, queue))
     return {
         "runs": sorted(rows, key=lambda row: row["name"]),
         "waiting": _left_out(entry for listing in listings for entry in listing.waiting),
         "not_applicable": _left_out(entry for listing in listings for entry in listing.not_applicable),
         "problems": problems,
+        "device_hours": total_hours(rows),
     }
+
+
+def total_hours(rows: Iterable[RunStatus], *, unfinished: bool = False) -> dict[str, float]:
+    """Return the hours on each kind of device, of all runs and evaluations or of the `unfinished` ones."""
+    hours = Counter[str]()
+    for part in (part for row in rows for part in [row, *row["evaluations"]]):
+        if not (unfinished and part["state"] in ("done", "evaluating")):
+            hours.update(part["device_hours"])
+    return dict(hours)
 
 
 def hopeless_waits(jobs: Iterable[SubmittedJob]) -> list[str]:
@@ -63,13 +78,13 @@ def run_status(name: str, run: Outcome, evaluations: Iterable[Outcome], queue: Q
     row |= {key: settings[key]["name"] for key in ("encoder", "pretext")}
     row |= {key: settings[key] for key in ("dataset", "seed")}
     row |= _standing(run, queue.by_key.get(run.record.id), queue)
-    row |= _progress(run, row["state"]) | {"evaluations": []}
+    row |= _progress(run, row["state"]) | {"evaluations": [], "device_hours": _hours(run)}
     for evaluation in evaluations:
         job = queue.by_key.get(evaluation.record.id)
         if job and job.state == "ended" and run.state != "done":
             job = None  # That job never came to this evaluation, so its end says nothing about it.
-        part = {"id": evaluation.record.id, "name": evaluation.record.name}
-        part |= _standing(evaluation, job, queue)
+        part = {"id": evaluation.record.id, "name": evaluation.name, "fingerprint": evaluation.fingerprint}
+        part |= _standing(evaluation, job, queue) | {"device_hours": _hours(evaluation)}
         row["evaluations"].append(part | {"headline": next(iter(evaluation.scores), None)})
         row["metrics"] |= {f"{part['name']}/{metric}": score for metric, score in evaluation.scores.items()}
         if part["cause"] and not row["cause"]:
@@ -102,6 +117,11 @@ def _standing(outcome: Outcome, job: SubmittedJob | None, queue: Queue) -> dict[
         state = "stopped" if outcome.state == "running" else outcome.state
         return {"state": "failed" if cause else state, "cause": cause}
     return {"state": "stalled" if stall else "running", "cause": stall and stall.cause, **about}
+
+
+def _hours(outcome: Outcome) -> dict[str, float]:
+    has_begun = outcome.state != "planned" or outcome.folder.path.exists()
+    return dict(+device_hours(outcome.folder, outcome.result)) if has_begun else {}
 
 
 def _progress(run: Outcome, state: str) -> dict[str, Any]:

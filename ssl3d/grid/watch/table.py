@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from ssl3d.core.wording import counted
-from ssl3d.grid.watch.status import STATES, RunStatus, has_failed
+from ssl3d.grid.watch.status import STATES, RunStatus, has_failed, total_hours
 
 
 def summary(rows: Sequence[RunStatus]) -> str:
@@ -19,6 +19,18 @@ def summary(rows: Sequence[RunStatus]) -> str:
     return (
         f"{tally('run', rows)} {tally('evaluation', [part for row in rows for part in row['evaluations']])}"
     )
+
+
+def hours_lines(rows: Sequence[RunStatus]) -> list[str]:
+    def shown(hours: float) -> str:
+        return f"{hours:,.1f} h" if hours >= 1 else f"{60 * hours:.1f} min"
+
+    unfinished = total_hours(rows, unfinished=True)
+    return [
+        f"Device time on {hardware}: {shown(hours)}"
+        + (f", of which {shown(unfinished[hardware])} in unfinished work." if hardware in unfinished else ".")
+        for hardware, hours in sorted(total_hours(rows).items())
+    ]
 
 
 def status_table(rows: Sequence[RunStatus]) -> str:
