@@ -36,7 +36,7 @@ class FewShot(TrainingTask):
     folds: PositiveInt = 10
 
     @classmethod
-    def recipe(cls, dataset: str) -> dict[str, Any]:
+    def recipe(cls, protocol: str) -> dict[str, Any]:
         return RECIPE | {"epochs": 150, "warmup": 10 / 150}
 
     def variant(self, protocol: Task) -> list[str]:
@@ -89,7 +89,7 @@ class FewShot(TrainingTask):
         """Return the published episodes, or else seeded ones among the classes that have enough shapes."""
         if self._is_published(evaluation.dataset.info):
             return [
-                (evaluation.shapes(support), evaluation.shapes(queries))
+                (evaluation.shapes(support), evaluation.as_tested(evaluation.shapes(queries)))
                 for support, queries in self._published_splits
             ]
         unlimited = replace(evaluation, task=self.replace(limit=None))  # the limit is each episode's
@@ -116,15 +116,13 @@ class FewShot(TrainingTask):
         seed = derive_seed(evaluation.seed, fold)
         torch.manual_seed(seed)
         classifier = Classifier(evaluation.model.encoder(), self.ways)
-        shapes = support.read({"points"}, evaluation.dataset.info.points) | {
-            "label": torch.from_numpy(support.labels)
-        }
-        self.fit(evaluation, Classification(classifier, evaluation.points), shapes, folder, seed)
+        view, device = evaluation.view, evaluation.world.device
+        clouds = support.clouds(replace(view, points=evaluation.dataset.info.points), device)
+        shapes = {"points": torch.cat(list(clouds)), "label": torch.from_numpy(support.labels)}
+        self.fit(evaluation, Classification(classifier, evaluation.points, self.rotate), shapes, folder, seed)
 
         def score() -> Result:
-            guesses = (
-                classifier.eval().outputs(queries.read({"points"}, evaluation.points)["points"]).argmax(1)
-            )
+            guesses = classifier.eval().outputs(torch.cat(list(queries.clouds(view, device)))).argmax(1)
             hits = guesses.numpy() == queries.labels
             result = {"metrics": {"accuracy": float(hits.mean())}, "hits": hits.tolist()}
             folder.write("result", result)

@@ -22,13 +22,13 @@ class TrainingTask(Task):
 
     @classmethod
     @abstractmethod
-    def recipe(cls, dataset: str) -> dict[str, Any]:
-        """The protocol's `train` settings."""
+    def recipe(cls, protocol: str) -> dict[str, Any]:
+        """Return the `train` settings. `protocol` is that of a `ProtocolTask`, and else `standard`."""
 
     @model_validator(mode="before")
     @classmethod
     def _over_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
-        recipe = cls.recipe(str(values.get("dataset")))
+        recipe = cls.recipe(values.get("protocol") or "standard")
         return {**values, "train": TrainSettings.from_recipe(recipe, values.get("train", {}))}
 
     def identity(self) -> dict[str, Any]:

@@ -78,6 +78,7 @@ def published(arm: Arm, evaluation: Outcome, metric: str) -> Published | None:
 def _is_same_run(arm: Arm, evaluation: Outcome) -> bool:
     facts = {f"encoder.{key}": value for key, value in ENCODERS[arm.encoder.name].items()}
     facts |= {f"pretext.{key}": value for key, value in PRETEXTS[arm.pretext.name].items()}
+    facts = {"encoder.inputs": None, "pretext.rotate": None} | facts  # Their defaults are in no identity.
     if not arm.is_control:
         facts["points"] = 4096 if arm.pretext.name == "colorize" else 1024
     if arm.dataset == "shapenet55":

@@ -72,7 +72,8 @@ def test_every_published_score_can_be_reached_from_the_shipped_ablations(workspa
             return describe(workspace, name)
         known = {"name": name, "fingerprint": name, "datasets": [name], "splits": sizes[name], "points": 8192}
         known |= {"fields": GEOMETRY | DISTRIBUTIONS[name], "classes": list("abcdefghij")}
-        return replace(describe(workspace, "composite-10k"), **known)
+        title = {"scanobjectnn": "ScanObjectNN", "densepoint": "DensePoint"}.get(name.split("-")[0])
+        return replace(describe(workspace, "composite-10k"), origin={"distribution": title}, **known)
 
     monkeypatch.setattr(planning, "describe", whole)
     reached = set()
