@@ -2,6 +2,8 @@
 
 import logging
 import os
+import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,16 +18,18 @@ import torch
 from ssl3d.bench.cases import Case, Values, pretraining_cases, task_cases
 from ssl3d.bench.kernels import time_kernels
 from ssl3d.bench.processes import alone
-from ssl3d.bench.steps import describe_case, time_exchange, time_step
+from ssl3d.bench.steps import describe_case, time_step
 from ssl3d.bench.throughput import time_generators, time_inference, time_loader
 from ssl3d.bench.timing import Row
 from ssl3d.core.devices import visible_gpus
-from ssl3d.core.errors import BadInput, WorkFailed, unknown
+from ssl3d.core.errors import BadInput, Restart, WorkFailed, unknown
 from ssl3d.core.notation import nest
+from ssl3d.core.stalls import own_group
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe, stored_names
 from ssl3d.runs.environment import software
 from ssl3d.training import RunSettings, join_ranks
+from ssl3d.training.rendezvous import Place
 from ssl3d.training.signals import listening
 
 log = logging.getLogger(__name__)
@@ -38,8 +42,8 @@ def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict
     """Time the `parts`, and return their rows and the environment. It writes nothing to the workspace."""
     if strangers := set(parts) - set(PARTS):
         raise unknown("part", min(strangers), PARTS)
-    if max(int(os.environ.get(key, 1)) for key in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) > 1:
-        raise BadInput("The benchmark starts its own processes. Run it once, not on several ranks.")
+    if Place.from_environment().ranks > 1 and list(parts) != ["exchange"]:
+        raise BadInput("Only --part exchange runs on several ranks. Run the other parts once.")
     RunSettings.check_keys(nest(given))
     began = time.monotonic()
     with listening(deferred=False), _scratch_beside(workspace) as scratch:
@@ -57,12 +61,26 @@ def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict
 @contextmanager
 def _scratch_beside(workspace: Workspace) -> Iterator[Workspace]:
     """Yield a temporary workspace that links to the user's datasets."""
-    with tempfile.TemporaryDirectory(prefix="ssl3d-bench-") as folder:
-        scratch = Workspace.at(Path(folder))
-        scratch.datasets.mkdir()
-        for name in stored_names(workspace):
+    world = join_ranks(workspace)
+    # Ranks on several hosts need a folder that all of them see, and that they find again after a restart.
+    group = own_group() if world.size > 1 else None
+    folder = (
+        group.with_name(f"{group.name}-bench") if group else Path(tempfile.mkdtemp(prefix="ssl3d-bench-"))
+    )
+    scratch = Workspace.at(folder)
+
+    def link() -> None:
+        scratch.datasets.mkdir(parents=True, exist_ok=True)
+        for name in set(stored_names(workspace)) - {link.name for link in scratch.datasets.iterdir()}:
             (scratch.datasets / name).symlink_to(workspace.dataset(name))
+
+    try:
+        world.on_main(link)
         yield scratch
+        world.highest(0)
+    finally:
+        if world.is_main and not isinstance(sys.exception(), Restart):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _plan(part: str, scratch: Workspace, given: Values) -> Callable[[], list[Row]]:
@@ -80,36 +98,44 @@ def _plan(part: str, scratch: Workspace, given: Values) -> Callable[[], list[Row
             runs = [RunSettings.read(case.run) for case in task_cases("finetune", given, gpu)]
             return partial(alone, partial(time_inference, runs))
         case "exchange":
-            cases = [_on_two_ranks(scratch, case) for case in pretraining_cases(part, given, gpu)]
-            measure = partial(alone, ranks=2, threads=max(1, torch.get_num_threads() // 2))
-            return _plan_cases(scratch, cases, lambda case: measure(partial(time_exchange, scratch, case)))
+            return _plan_exchange(scratch, given, gpu)
     cases = (task_cases if part in ("finetune", "partseg") else pretraining_cases)(part, given, gpu)
-    return _plan_cases(scratch, cases, lambda case: alone(partial(time_step, scratch, case)))
+    return _plan_cases(scratch, cases, lambda case: [alone(partial(time_step, scratch, case))])
 
 
-def _on_two_ranks(scratch: Workspace, case: Case) -> Case:
-    if len(visible_gpus()) == 1:
+def _plan_exchange(scratch: Workspace, given: Values, gpu: bool) -> Callable[[], list[Row]]:
+    """It takes the ranks that torchrun or srun has started, or else starts two on this machine."""
+    from ssl3d.bench.exchange import time_exchange
+
+    started = Place.from_environment().ranks
+    ranks = max(2, started)
+    if started == 1 and len(visible_gpus()) == 1:
         raise BadInput("Two ranks need two GPUs. To time them on the CPU, set CUDA_VISIBLE_DEVICES=''.")
-    train = case.train(scratch)
-    if train.micro_batches == 1:
-        case = case.with_train(micro_batch_size=train.batch_size // 2)
-    case.train(scratch).check_ranks(2)
-    return case
+    cases = pretraining_cases("exchange", {"train.batch_size": (128 if gpu else 8) * ranks, **given}, gpu)
+    for case in cases:
+        case.train(scratch).check_ranks(ranks)
+    if started > 1:
+        return _plan_cases(scratch, cases, partial(time_exchange, scratch))
+    measure = partial(alone, ranks=ranks, threads=max(1, torch.get_num_threads() // ranks))
+    return _plan_cases(scratch, cases, lambda case: measure(partial(time_exchange, scratch, case)))
 
 
 def _plan_cases(
-    scratch: Workspace, cases: list[Case], measure: Callable[[Case], Row]
+    scratch: Workspace, cases: list[Case], measure: Callable[[Case], list[Row]]
 ) -> Callable[[], list[Row]]:
-    rows = [describe_case(scratch, case) for case in cases]
+    names = [describe_case(scratch, case) for case in cases]
 
     def run() -> list[Row]:
+        rows = []
         # Each network also compiles alone: kernels that are tuned on a busy GPU come out slow.
-        for row, case in zip(rows, cases, strict=True):
-            log.info("  %s", ", ".join(f"{key} {value}" for key, value in row.items() if value))
+        for name, case in zip(names, cases, strict=True):
+            log.info("  %s", ", ".join(f"{key} {value}" for key, value in name.items() if value))
             try:
-                row |= measure(case)
+                rows += [name | figures for figures in measure(case)]
+            except Restart:
+                raise
             except WorkFailed as error:
-                row |= {"counts": False, "error": str(error)}
+                rows.append(name | {"counts": False, "error": str(error)})
         return rows
 
     return run

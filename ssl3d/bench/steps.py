@@ -7,15 +7,17 @@ from statistics import fmean, harmonic_mean
 import torch
 
 from ssl3d.bench.cases import Case
-from ssl3d.bench.timing import Row, seconds
+from ssl3d.bench.timing import Row
 from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.evaluation import evaluate
 from ssl3d.runs import Folder, LoggedStep
-from ssl3d.training import RunSettings, join_ranks, pretrain
+from ssl3d.training import pretrain
 
 _EAGER_STEPS = 30
+WARMING_SHARE = 5
+"""The first fifth of a run is left out of its rate."""
 
 
 def describe_case(workspace: Workspace, case: Case) -> Row:
@@ -33,34 +35,15 @@ def describe_case(workspace: Workspace, case: Case) -> Row:
 def time_step(workspace: Workspace, case: Case) -> Row:
     """Time the case as given, and then on the eager path, unless that is what was given."""
     train, on_gpu = case.train(workspace), usable_device().type == "cuda"
-    figures = summarise(_train(workspace, case))
+    figures = summarise(train_case(workspace, case))
     rate = eager_rate = figures.pop("clouds_per_second")
     if train.compile or (train.graph is not False and on_gpu):
         gc.collect()
         torch.cuda.empty_cache()
         steps = min(train.budget, _EAGER_STEPS)
         eager = case.with_train(graph=False, compile=False, steps=steps, log_every=max(1, steps // 10))
-        eager_rate = summarise(_train(workspace, eager))["clouds_per_second"]
+        eager_rate = summarise(train_case(workspace, eager))["clouds_per_second"]
     return {"clouds_per_second": rate, "eager": eager_rate, "speed_up": rate / eager_rate, **figures}
-
-
-def time_exchange(workspace: Workspace, case: Case) -> Row:
-    """Time a step, and one all-reduce of as many numbers as the gradient has. Every rank calls this."""
-    figures = summarise(_train(workspace, case))
-    world, run = join_ranks(workspace), RunSettings.read(case.run)
-    objective = run.pretext.build(run.encoder.build(), run.cloud_points)
-    size = sum(weights.numel() for weights in objective.parameters() if weights.requires_grad)
-    gradient = torch.zeros(size, device=world.device)
-    # The ranks must repeat it equally often, so they cannot each go by their own clock.
-    exchange = seconds(lambda: world.reduce(gradient), repeats=10)
-    step = run.train.batch_size / figures["clouds_per_second"]
-    return {
-        "gradient_mib": gradient.nbytes / 2**20,
-        "step_ms": 1000 * step,
-        "exchange_ms": 1000 * exchange,
-        "share": exchange / step,
-        **figures,
-    }
 
 
 def summarise(entries: Sequence[LoggedStep]) -> Row:
@@ -72,7 +55,7 @@ def summarise(entries: Sequence[LoggedStep]) -> Row:
     fell = first is not None and last is not None and last < first
     return {
         "clouds_per_second": harmonic_mean(
-            [x["clouds_per_second"] for x in metrics[len(metrics) // 5 or 1 :]]
+            [x["clouds_per_second"] for x in metrics[len(metrics) // WARMING_SHARE or 1 :]]
         ),
         "memory_gib": metrics[-1]["memory_gib"],
         "first_loss": first,
@@ -81,7 +64,7 @@ def summarise(entries: Sequence[LoggedStep]) -> Row:
     }
 
 
-def _train(workspace: Workspace, case: Case) -> list[LoggedStep]:
+def train_case(workspace: Workspace, case: Case) -> list[LoggedStep]:
     run, timed = case.records(workspace)
     # The fast and the eager path are the same run, which would otherwise be done only once.
     pretrain(workspace, run, rerun=True)

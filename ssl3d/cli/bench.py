@@ -15,7 +15,8 @@ _Parts = Annotated[
         "--part",
         metavar="PART",
         help="Repeat it for several. By default: training, inference, geometry, loader, generators. "
-        "Also: views (the shorter, patch-masked ones), methods, finetune, partseg, exchange (two ranks).",
+        "Also: views (the shorter, patch-masked ones), methods, finetune, partseg, "
+        "exchange (on two ranks, or on those of srun or torchrun).",
     ),
 ]
 
@@ -31,17 +32,22 @@ def bench(workspace: Workspace, settings: Assignments = None, parts: _Parts = No
     """
     from ssl3d.bench.benchmark import benchmark
     from ssl3d.core.notation import flatten, read_assignments
+    from ssl3d.training import join_ranks
 
     report = benchmark(workspace, parts or [], flatten(read_assignments(settings or ())))
     shown = [", ".join(f"{name} {value}" for name, value in report["environment"].items())]
     for part, rows in report["parts"].items():
         keys = list(dict.fromkeys(key for row in rows for key in row))
         headings = [key.replace("_per_second", "/s").replace("_", " ") for key in keys]
-        shown += [f"\n{part}", table(headings, ([_cell(row.get(key)) for key in keys] for row in rows))]
+        lines = [headings, *([_cell(row.get(key)) for key in keys] for row in rows)]
+        if part == "exchange":  # It has many figures and few rows.
+            lines = [list(map(str, line)) for line in zip(*lines, strict=True)]
+        shown += [f"\n{part}", table(lines[0], lines[1:])]
     every_row = [row for rows in report["parts"].values() for row in rows]
     if not all(row.get("counts", True) for row in every_row):
         shown.append("A row counts only if its loss fell and no step was skipped. More train.steps may help.")
-    return Reply(report, shown, failed=any("error" in row for row in every_row))
+    world, failed = join_ranks(workspace), any("error" in row for row in every_row)
+    return Reply(report if world.is_main else None, shown, failed=failed, then=None if failed else world.leave)
 
 
 def _cell(value: Any) -> Any:

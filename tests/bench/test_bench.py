@@ -41,9 +41,16 @@ def test_training_is_timed_on_the_users_dataset_and_leaves_nothing(cli, workspac
 
 
 def test_the_exchange_is_timed_on_two_ranks(cli, monkeypatch):
-    report = cli("bench", "--part", "exchange", *WORDS, "train.steps=3", "train.compile=false")
-    (row,) = report["parts"]["exchange"]
-    assert row["gradient_mib"] > 0 and row["share"] == pytest.approx(row["exchange_ms"] / row["step_ms"])
+    report = cli(
+        "bench", "--part", "exchange", *WORDS, "pretext.preset=tiny", "train.steps=3", "train.compile=false"
+    )
+    whole, halved = report["parts"]["exchange"]
+    assert [(row["ranks"], row["step"], row["exchange"]) for row in (whole, halved)] == [
+        (2, "module", "fp32"),
+        (2, "module", "bf16"),
+    ]
+    assert whole["gradient_mib"] == 2 * halved["gradient_mib"]
+    assert min(whole[key] for key in ("sent_mb", "scaling_efficiency", "of_plain_ddp", "share")) > 0
 
 
 @pytest.mark.parametrize("task", ["finetune", "partseg"])

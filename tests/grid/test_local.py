@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from ssl3d.grid.jobs.submissions import Submission
+from ssl3d.runs import Folder
 
 ONE_WORKER = "cluster.parallel=1"
 
@@ -144,3 +145,14 @@ def test_doctor_tries_each_encoder_and_leaves_only_its_report(cli, workspace, mo
     assert str(report) == findings["report"]
     assert "Pretraining transformer/mae" in report.read_text()
     assert "a secret" not in report.read_text()
+
+
+def test_a_run_takes_several_ranks_and_its_evaluations_one(cli, ablation, workspace, monkeypatch):
+    monkeypatch.setattr("ssl3d.grid.local.pool._room_for_cpu_workers", lambda: 2)
+    train = {"steps": 12, "batch_size": 5, "lr": ["1e30", "1e-3"]}
+    cli(*ablation(pretext={"name": "simclr", "preset": "tiny"}, train=train), "cluster.gpus=4", status=1)
+    runs = {run["state"]: run for run in cli("status")["runs"]}
+    assert "not finite" in runs["failed"]["cause"]
+    folder = Folder(Path(runs["done"]["path"]))
+    ranks = [each.result()["environment"]["ranks"] for each in (folder, *folder.evaluations())]
+    assert ranks == [2, 1]

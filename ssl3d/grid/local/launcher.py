@@ -10,10 +10,10 @@ from ssl3d.core.wording import counted
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import jobs_folder
 from ssl3d.grid.launch import Launched, Launcher
-from ssl3d.grid.local.pool import Pool
+from ssl3d.grid.local.pool import Pool, ranks_here
 from ssl3d.grid.plan.estimate import estimate
 from ssl3d.grid.plan.plan import Plan
-from ssl3d.grid.plan.remaining import jobs_left, usable_ranks
+from ssl3d.grid.plan.remaining import jobs_left
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.watch.progress import watching
 from ssl3d.grid.watch.queue import Queue
@@ -59,9 +59,7 @@ class LocalLauncher(Launcher):
 
     def _jobs(self) -> list[Job]:
         jobs = jobs_left(self.plan, taken=(), afresh=self.rerun)
-        for job in jobs:
-            if job.kind == "pretrain":
-                usable_ranks(job, 1)
+        ranks_here(jobs, self.cluster)  # It refuses a run that this machine cannot divide.
         return jobs
 
     def _refuse_large(self, jobs: list[Job]) -> None:

@@ -11,6 +11,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 
 import psutil
 
@@ -22,7 +24,8 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data.workers import most_workers
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import FAILS, FORMAT, STARTS, Submission
-from ssl3d.grid.local import worker as worker_module
+from ssl3d.grid.local.worker import DONE, FAILED, RESTART, STOPPED, Order
+from ssl3d.grid.plan.remaining import usable_ranks
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.commands import clean_environment
 from ssl3d.runs import Folder
@@ -38,31 +41,38 @@ class Worker:
     def __init__(self, environment: dict[str, str]) -> None:
         self.environment = environment
         self.process: subprocess.Popen | None = None
-        self.index: int | None = None
-        """The job that it is doing."""
+        self._answer: bytes | None = None
 
-    def give(self, order: worker_module.Order) -> None:
+    @property
+    def gpu(self) -> str:
+        return self.environment["CUDA_VISIBLE_DEVICES"]
+
+    def give(self, order: Order, as_rank: dict[str, str]) -> None:
+        if as_rank:
+            self.end()
         if not self.process:
             with order.submission.log(order.index).open("a") as log:
                 # In a session of its own it hears no Ctrl-C. It stops when its input closes.
                 self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", worker_module.__name__],
+                    [sys.executable, "-P", "-m", Order.__module__],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     bufsize=0,
-                    env=self.environment,
+                    env=self.environment | as_rank,
                     start_new_session=True,
                 )
         assert self.process.stdin
-        self.index, self.stalls = order.index, StallWatch(order.beats, ranks=1)
+        self._answer = None
         with suppress(BrokenPipeError):  # Its death shows in its answer.
             pickle.dump(order, self.process.stdin)
 
     def answer(self) -> bytes | None:
         """Return None while it works, then its answer, which is empty if it has died."""
         assert self.process and self.process.stdout
-        return self.process.stdout.read(1) if select.select([self.process.stdout], [], [], 0)[0] else None
+        if self._answer is None and select.select([self.process.stdout], [], [], 0)[0]:
+            self._answer = self.process.stdout.read(1)
+        return self._answer
 
     def ask_to_stop(self) -> None:
         if self.process and self.process.stdin:
@@ -79,15 +89,43 @@ class Worker:
             return process.wait()
 
 
+class Attempt:
+    """The workers that are doing one job, as its ranks."""
+
+    def __init__(self, order: Order, workers: list[Worker]) -> None:
+        self.workers, self.stalls = workers, StallWatch(order.beats, len(workers))
+        # NCCL needs each rank to see the others' GPUs.
+        gpus = ",".join(worker.gpu for worker in workers if worker.gpu)
+        shared = {"WORLD_SIZE": str(len(workers)), "CUDA_VISIBLE_DEVICES": gpus, "MASTER_ADDR": "127.0.0.1"}
+        for rank, worker in enumerate(workers):
+            as_rank = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if workers[1:] else {}
+            worker.give(replace(order, rank=rank, ranks=len(workers)), as_rank)
+
+    def answer(self) -> bytes | None:
+        """Return None while the job goes on. A rank that ends early ends it, as the others would wait."""
+        answers = [worker.answer() for worker in self.workers]
+        # In this order, one answer can be the cause of the next.
+        early = (answer for answer in (RESTART, STOPPED, b"", FAILED) if answer in answers)
+        return next(early, None if None in answers else DONE)
+
+    def end(self) -> None:
+        for worker in self.workers:
+            worker.end()
+
+
 class Pool:
     def __init__(self, workspace: Workspace, jobs: Sequence[Job], cluster: Cluster) -> None:
-        self.workspace, self.jobs = workspace, jobs
+        self.workspace, self.jobs, self.parallel = workspace, list(jobs), cluster.parallel
         self.submission = Submission.new(workspace, "local", [job.keys for job in jobs])
         shared = clean_environment() | {"SSL3D_STALL_SECONDS": str(cluster.stall)}
         shared |= {key: os.environ[key] for key in ("SLURM_JOB_ID",) if key in os.environ}
         shared |= {"SSL3D_SCRATCH": cluster.scratch} if cluster.scratch else {}
-        self.workers = [Worker(shared | slot) for slot in _slots(min(cluster.parallel, len(jobs)))]
-        self.queued, self.attempts = deque(range(len(jobs))), Counter[int]()
+        self.ranks = ranks_here(jobs, cluster)
+        most = sum(sorted(self.ranks)[-cluster.parallel :])
+        self.workers = [Worker(shared | slot) for slot in _slots(most)]
+        self.ranks = [min(ranks, len(self.workers)) for ranks in self.ranks]
+        self.queued, self.starts = deque(range(len(jobs))), Counter[int]()
+        self.running: dict[int, Attempt] = {}
         self.published: dict[str, list[int]] = {}
 
     def run(self, watch: Callable[[], None]) -> None:
@@ -108,58 +146,68 @@ class Pool:
     def _advance(self) -> bool:
         """Collect the jobs that have ended and start others. Return whether any is left."""
         cancelled = {int(path.stem) for path in self.submission.path.glob("*.cancelled")}
-        for worker in self.workers:
-            if worker.index is not None:
-                if worker.index in cancelled:
-                    worker.ask_to_stop()
-                self._look_after(worker, worker.index, reusable=worker.index not in cancelled)
+        for index, attempt in list(self.running.items()):
+            for worker in attempt.workers if index in cancelled else ():
+                worker.ask_to_stop()
+            if self._has_ended(index, attempt, reusable=index not in cancelled):
+                del self.running[index]
         self.queued = deque(index for index in self.queued if index not in cancelled)
-        for worker in self.workers:
-            if worker.index is None and self.queued:
-                self._start(worker, self.queued.popleft())
-        running = [worker.index for worker in self.workers if worker.index is not None]
-        if (states := {"queued": list(self.queued), "running": running}) != self.published:
+        while self.queued and len(self.running) < self.parallel:
+            busy = [worker for attempt in self.running.values() for worker in attempt.workers]
+            idle, ranks = (
+                [worker for worker in self.workers if worker not in busy],
+                self.ranks[self.queued[0]],
+            )
+            if len(idle) < ranks:
+                break
+            self._start(self.queued.popleft(), idle[:ranks])
+        if (states := {"queued": list(self.queued), "running": list(self.running)}) != self.published:
             write_document(self.submission.states, states, version=FORMAT)
             self.published = states
-        return bool(running)
+        return bool(self.running)
 
-    def _start(self, worker: Worker, index: int) -> None:
-        for record in self.jobs[index].records:
+    def _start(self, index: int, workers: list[Worker]) -> None:
+        job = self.jobs[index]
+        for record in job.records:
             Folder.of(self.workspace, record).forget_failure()
-        self.attempts[index] += 1
+        self.starts[index] += 1
         self.submission.add_to_log(index, STARTS)
-        beats = self.submission.beats(index, self.attempts[index])
-        submission = Submission(self.submission.path)
-        worker.give(worker_module.Order(self.workspace, submission, index, self.jobs[index], beats))
+        beats = self.submission.beats(index, self.starts[index])
+        part = replace(job, records=job.records[:1]) if workers[1:] else job
+        order = Order(self.workspace, Submission(self.submission.path), index, part, beats)
+        self.running[index] = Attempt(order, workers)
 
-    def _look_after(self, worker: Worker, index: int, *, reusable: bool) -> None:
-        answer = worker.answer()
-        stall = worker.stalls.look(_PAUSE) if answer is None else None if answer else worker.stalls.crash()
+    def _has_ended(self, index: int, attempt: Attempt, *, reusable: bool) -> bool:
+        answer, (first, *others) = attempt.answer(), attempt.workers
+        stall = attempt.stalls.look(_PAUSE) if answer is None else None if answer else attempt.stalls.crash()
         if stall and stall.is_hopeless:
-            worker.end()
-            shutil.rmtree(worker.stalls.group, ignore_errors=True)
-            if self.submission.note_stall(index, stall.cause, worker.stalls.seconds):
+            attempt.end()
+            shutil.rmtree(attempt.stalls.group, ignore_errors=True)
+            if self.submission.note_stall(index, stall.cause, attempt.stalls.seconds):
                 self.queued.appendleft(index)
         elif answer is None:
-            return
-        elif answer == worker_module.RESTART:
-            worker.end()
+            return False
+        elif answer == RESTART:
             self.queued.appendleft(index)
-        elif not answer and worker.end() == -signal.SIGKILL:
+        elif not answer and -signal.SIGKILL in [w.end() for w in attempt.workers if w.answer() == b""]:
             cause = "Its process was killed, perhaps for lack of memory. Lower train.micro_batch_size."
             self.submission.add_to_log(index, FAILS + cause)
-        elif answer != worker_module.DONE or not reusable or worker.environment["CUDA_VISIBLE_DEVICES"]:
-            worker.end()  # On a GPU each job starts clean.
-        worker.index = None
+        elif answer == DONE and others and self.jobs[index].records[1:]:
+            self.ranks[index] = 1  # Only the run gains from several ranks. Its evaluations follow on one.
+            self.queued.appendleft(index)
+        # On a GPU each job starts clean.
+        if answer not in (DONE, FAILED) or not reusable or others or first.gpu:
+            attempt.end()
+        return True
 
     def _stop_workers(self) -> None:
         """Wait until they have saved. A second Ctrl-C kills them."""
         try:
             for worker in self.workers:
                 worker.ask_to_stop()
-            for worker in self.workers:
-                while worker.index is not None and worker.process and worker.answer() is None:
-                    if (stall := worker.stalls.look(_PAUSE)) and stall.is_hopeless:
+            for attempt in self.running.values():
+                while all(worker.process for worker in attempt.workers) and attempt.answer() is None:
+                    if (stall := attempt.stalls.look(_PAUSE)) and stall.is_hopeless:
                         break
                     time.sleep(_PAUSE)
         finally:
@@ -167,10 +215,24 @@ class Pool:
                 worker.end()
 
 
+def ranks_here(jobs: Sequence[Job], cluster: Cluster) -> list[int]:
+    """Return each job's ranks: for a run, those of the cluster file, as far as this machine has them."""
+    room = len(visible_gpus()) or _room_for_cpu_workers()
+    asked = cache(lambda encoder: min(room, cluster.for_encoder(encoder).ranks))
+    return [
+        usable_ranks(job, asked(job.run.settings["encoder"]["name"]))
+        if job.kind == "pretrain" and job.run
+        else 1
+        for job in jobs
+    ]
+
+
+def _room_for_cpu_workers() -> int:
+    return max(1, min(most_workers(), psutil.virtual_memory().available // _WORKER_BYTES, _MOST_CPU_WORKERS))
+
+
 def _slots(most: int) -> list[dict[str, str]]:
     """Return the environment of each worker that the machine has room for."""
-    cores = most_workers()
-    room = min(cores, psutil.virtual_memory().available // _WORKER_BYTES, _MOST_CPU_WORKERS)
-    gpus = (visible_gpus() or [""] * max(1, room))[:most]
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // len(gpus))))
+    gpus = (visible_gpus() or [""] * _room_for_cpu_workers())[:most]
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, most_workers() // len(gpus))))
     return [{"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": threads} for gpu in gpus]

@@ -20,7 +20,7 @@ from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import ENDS, Submission
 from ssl3d.grid.jobs.worker import do_job, start_log
 
-DONE, STOPPED, RESTART = b"d", b"s", b"r"
+DONE, FAILED, STOPPED, RESTART = b"d", b"f", b"s", b"r"
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Order:
     index: int
     job: Job
     beats: Path
+    rank: int = 0
+    ranks: int = 1
 
 
 def main() -> None:
@@ -37,7 +39,7 @@ def main() -> None:
     threading.Thread(target=_read_orders, args=[orders], daemon=True).start()
     start_log()
     answer = DONE
-    while answer == DONE:
+    while answer in (DONE, FAILED):
         answer = _carry_out(orders.get())
         with suppress(BrokenPipeError):
             os.write(answers, answer)
@@ -55,11 +57,10 @@ def _carry_out(order: Order) -> bytes:
     with order.submission.log(order.index).open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    join_group(order.beats, rank=0, ranks=1)
+    join_group(order.beats, order.rank, order.ranks)
     order.submission.use_plugins()
     try:
-        do_job(order.workspace, order.job)
-        answer = DONE
+        answer = DONE if do_job(order.workspace, order.job) else FAILED
     except Restart:
         answer = RESTART
     except (Stopped, LockLost) as reason:

@@ -21,7 +21,7 @@ from ssl3d.training.deepspeed_config import full_config
 from ssl3d.training.ranks import World, connect
 from ssl3d.training.strategy import Strategy
 
-_BUCKET_MB = 8
+BUCKET_MB = 8
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _prepare(
         # Accelerator(cpu=True) would drop DeepSpeed, and without this each rank would think itself alone.
         PartialState(cpu=True)
     buckets = DistributedDataParallelKwargs(
-        bucket_cap_mb=_BUCKET_MB, gradient_as_bucket_view=True, find_unused_parameters=not flat
+        bucket_cap_mb=BUCKET_MB, gradient_as_bucket_view=True, find_unused_parameters=not flat
     )
     accelerator = Accelerator(
         mixed_precision="no",
@@ -106,11 +106,11 @@ def _prepare(
         engine.enable_backward_allreduce = False
     reducer = next((x for x in (model, engine) if isinstance(x, DistributedDataParallel)), None)
     if reducer and strategy.exchange == "bf16":
-        reducer.register_comm_hook(world.size, _average_in_bf16)
+        reducer.register_comm_hook(world.size, average_in_bf16)
     return Prepared(accelerator, engine, prepared_optimiser, reducer)
 
 
-def _average_in_bf16(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def average_in_bf16(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Exchange a bucket at half its size. torch's own hook for this refuses CPUs."""
     gradients = bucket.buffer()
     sent = dist.all_reduce(gradients.bfloat16().div_(ranks), async_op=True)
