@@ -1,7 +1,6 @@
 """The parts of the benchmark. All are planned before the first is timed."""
 
 import logging
-import os
 import shutil
 import sys
 import tempfile
@@ -28,6 +27,7 @@ from ssl3d.core.stalls import own_group
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe, stored_names
 from ssl3d.runs.environment import software
+from ssl3d.runs.rates import keep_rates
 from ssl3d.training import RunSettings, join_ranks
 from ssl3d.training.rendezvous import Place
 from ssl3d.training.signals import listening
@@ -39,7 +39,7 @@ PARTS = (*USUAL_PARTS, "views", "methods", "finetune", "partseg", "exchange")
 
 
 def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict[str, Any]:
-    """Time the `parts`, and return their rows and the environment. It writes nothing to the workspace."""
+    """Time the `parts`, and return their rows and the environment. The workspace keeps only the rates."""
     if strangers := set(parts) - set(PARTS):
         raise unknown("part", min(strangers), PARTS)
     if Place.from_environment().ranks > 1 and list(parts) != ["exchange"]:
@@ -52,6 +52,7 @@ def benchmark(workspace: Workspace, parts: Sequence[str], given: Values) -> dict
         for part, measure in planned.items():
             log.info("Timing: %s", part)
             tables[part] = measure()
+            keep_rates(workspace, [row.pop("rate") for row in tables[part] if "rate" in row])
         environment = {"hardware": join_ranks(scratch).hardware(), **software(), "numba": version("numba")}
     if visible_gpus():
         environment |= {"triton": version("triton"), "cuda": str(torch.version.cuda)}

@@ -13,7 +13,8 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.evaluation import evaluate
 from ssl3d.runs import Folder, LoggedStep
-from ssl3d.training import pretrain
+from ssl3d.runs.rates import Rate
+from ssl3d.training import join_ranks, pretrain
 
 _EAGER_STEPS = 30
 WARMING_SHARE = 5
@@ -43,6 +44,9 @@ def time_step(workspace: Workspace, case: Case) -> Row:
         steps = min(train.budget, _EAGER_STEPS)
         eager = case.with_train(graph=False, compile=False, steps=steps, log_every=max(1, steps // 10))
         eager_rate = summarise(train_case(workspace, eager))["clouds_per_second"]
+    if not case.task:  # For the estimates of dry runs.
+        run = case.records(workspace)[0]
+        figures["rate"] = Rate.of(run.settings, join_ranks(workspace).hardware(), rate, "bench")
     return {"clouds_per_second": rate, "eager": eager_rate, "speed_up": rate / eager_rate, **figures}
 
 

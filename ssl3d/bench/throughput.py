@@ -12,6 +12,7 @@ from ssl3d.core.allocator import keep_freed_memory
 from ssl3d.core.devices import usable_device
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import GENERATORS, RankSlice, open_source
+from ssl3d.encoders import build_encoder
 from ssl3d.encoders.features import pooled_features
 from ssl3d.training import RunSettings
 
@@ -27,8 +28,9 @@ def time_inference(runs: Sequence[RunSettings]) -> list[Row]:
     clouds = 1024 if device.type == "cuda" else 16
     for run in runs:
         shapes = GENERATORS.resolve({"name": "simpleshape", "points": run.cloud_points})
-        points = shapes.batch(clouds, torch.Generator().manual_seed(0))["points"]
-        rate = clouds / seconds(partial(pooled_features, run.encoder.build().to(device), points))
+        batch, channels = shapes.batch(clouds, torch.Generator().manual_seed(0)), run.encoder.channels
+        points = channels.join(batch, withheld=set(channels.fields) - batch.keys())
+        rate = clouds / seconds(partial(pooled_features, build_encoder(run.encoder).to(device), points))
         rows.append({"encoder": run.encoder.name, "points": run.cloud_points, "clouds_per_second": rate})
     return rows
 

@@ -47,7 +47,9 @@ def bench(workspace: Workspace, settings: Assignments = None, parts: _Parts = No
     if not all(row.get("counts", True) for row in every_row):
         shown.append("A row counts only if its loss fell and no step was skipped. More train.steps may help.")
     world, failed = join_ranks(workspace), any("error" in row for row in every_row)
-    return Reply(report if world.is_main else None, shown, failed=failed, then=None if failed else world.leave)
+    return Reply(
+        report if world.is_main else None, shown, failed=failed, then=None if failed else world.leave
+    )
 
 
 def _cell(value: Any) -> Any:

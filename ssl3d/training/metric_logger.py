@@ -101,9 +101,16 @@ class MetricLogger:
 
     def _publish(self, step: int) -> None:
         progress = {"step": step, "steps": self.settings.budget, "batch_size": self.settings.batch_size}
+        progress |= {"ranks": self.world.size}
         self.folder.write(
             "progress",
-            {**progress, **self.notes, "metrics": self.latest, "collapsed": has_collapsed(self.latest)},
+            {
+                **progress,
+                "hardware": self.world.hardware(),
+                **self.notes,
+                "metrics": self.latest,
+                "collapsed": has_collapsed(self.latest),
+            },
         )
 
 

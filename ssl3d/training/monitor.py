@@ -68,9 +68,17 @@ class Monitor:
         # Ten probes of this size cost a few percent of the run. Shards are shuffled, so a prefix is fair.
         count = min(_MOST_SHAPES, max(_USUAL_SHAPES, train.budget * train.batch_size // 100))
         count = max(count, _FEWEST_PER_CLASS * len(data.info.classes))
-        shapes = data.read("train", {"points", "label"}, np.arange(min(count, data.info.splits["train"])))
+        shapes = data.read(
+            "train", {*encoder.channels.fields, "label"}, np.arange(min(count, data.info.splits["train"]))
+        )
         every = settings.every or max(50, train.budget // 10)
-        return cls(encoder, encoder.fill(shapes["points"][:, :points]), shapes["label"], every, train.budget)
+        return cls(
+            encoder,
+            encoder.fill(encoder.channels.join(shapes)[:, :points]),
+            shapes["label"],
+            every,
+            train.budget,
+        )
 
     def is_due(self, step: int) -> bool:
         return step % self.every == 0 or step == self.steps

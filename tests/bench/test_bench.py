@@ -14,6 +14,7 @@ from ssl3d.core.errors import WorkFailed
 from ssl3d.core.workspace import checked_name
 from ssl3d.data import GENERATORS, open_dataset
 from ssl3d.runs import LoggedStep
+from ssl3d.runs.rates import site_rates
 from ssl3d.training import RunSettings
 
 TINY = {"encoder": "pointnet-plain", "encoder.preset": "tiny", "points": 64, "dataset": "composite-32"}
@@ -37,7 +38,8 @@ def test_training_is_timed_on_the_users_dataset_and_leaves_nothing(cli, workspac
     assert row["counts"] and row["last_loss"] < row["first_loss"]
     assert min(row["clouds_per_second"], row["eager"], row["memory_gib"]) > 0
     assert {"hardware", "torch", "code"} <= report["environment"].keys()
-    assert sorted(tmp_path.rglob("*")) == before
+    assert set(tmp_path.rglob("*")) - set(before) == {workspace.root / "rates.json"}
+    assert [x.clouds_per_second for x in site_rates(workspace)] == [row["clouds_per_second"]]
 
 
 def test_the_exchange_is_timed_on_two_ranks(cli, monkeypatch):

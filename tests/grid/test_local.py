@@ -10,6 +10,7 @@ import pytest
 
 from ssl3d.grid.jobs.submissions import Submission
 from ssl3d.runs import Folder
+from ssl3d.runs.rates import site_rates
 
 ONE_WORKER = "cluster.parallel=1"
 
@@ -141,7 +142,8 @@ def test_doctor_tries_each_encoder_and_leaves_only_its_report(cli, workspace, mo
         ("transformer", "eager", 1),
     ]
     assert all(run["clouds_per_second"] > 0 and run["memory_gib"] > 0 for run in findings["runs"])
-    (report,) = (path for path in workspace.root.rglob("*") if path.is_file())
+    assert [x.source for x in site_rates(workspace)] == ["doctor"] * 2
+    (report,) = (path for path in workspace.root.rglob("*") if path.is_file() and path.name != "rates.json")
     assert str(report) == findings["report"]
     assert "Pretraining transformer/mae" in report.read_text()
     assert "a secret" not in report.read_text()
@@ -155,4 +157,4 @@ def test_a_run_takes_several_ranks_and_its_evaluations_one(cli, ablation, worksp
     assert "not finite" in runs["failed"]["cause"]
     folder = Folder(Path(runs["done"]["path"]))
     ranks = [each.result()["environment"]["ranks"] for each in (folder, *folder.evaluations())]
-    assert ranks == [2, 1]
+    assert ranks == [2, 1, 1]

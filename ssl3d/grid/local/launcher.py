@@ -11,7 +11,7 @@ from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import jobs_folder
 from ssl3d.grid.launch import Launched, Launcher
 from ssl3d.grid.local.pool import Pool, ranks_here
-from ssl3d.grid.plan.estimate import estimate
+from ssl3d.grid.plan.estimate import estimate, gpu_hours
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import jobs_left
 from ssl3d.grid.slurm.cluster import Cluster
@@ -38,7 +38,7 @@ class LocalLauncher(Launcher):
 
     def forecast(self) -> dict[str, Any]:
         jobs = self._jobs()
-        return estimate(self.plan, jobs)._asdict() | {"jobs": len(jobs)}
+        return estimate(self.plan, jobs, on_gpu=bool(visible_gpus()))._asdict() | {"jobs": len(jobs)}
 
     def launch(self, *, wait: bool) -> Launched:
         jobs = self._jobs()
@@ -63,7 +63,7 @@ class LocalLauncher(Launcher):
         return jobs
 
     def _refuse_large(self, jobs: list[Job]) -> None:
-        hours = estimate(self.plan, jobs).gpu_hours
+        hours = gpu_hours(self.plan, jobs)
         if hours > _MODEST_WITHOUT and hours > _MODEST_WITH_GPUS * len(visible_gpus()):
             raise BadInput(
                 f"There is no SLURM here, and these {len(jobs)} runs take about {hours:,.1f} GPU hours; "
