@@ -153,7 +153,7 @@ def test_scanobjectnn_variants_are_chosen_by_name(pack, cli, download, stored):
 
 
 def test_shapenet55(pack, download, stored):
-    names = ["02691156-aa.npy", "04554684-b-2.npy", "04554684-c.npy"]
+    names = ["02691156-aa.npy", "04554684-b-2.npy", "04554684-.npy"]
     for name, points in zip(names, XYZ, strict=False):
         np.save(download(f"shapenet_pc/{name}"), points)
     assert "official split" in str(pack("unlisted")["notes"])
@@ -239,6 +239,15 @@ def test_scannet_is_cut_into_cubes_of_furniture(pack, cli, download, stored):
     download("scannetv2_train.txt").write_text("scene0000_00\nscene0000_01\nscene0001_00\n")
     download("scannetv2_val.txt").write_text("scene0001_01\n")
     assert pack("scannet", "--points", 50, "--replace")["splits"] == {"train": 6, "val": 2}
+
+
+def test_published_clouds_keep_their_strays_and_their_zeros(pack, download, stored):
+    points = np.concatenate([XYZ[0], [[0, 0, 0], [0, 0, 0], [40, 0, 0]]])
+    np.save(download("shapenet_pc/02691156-aa.npy"), points)
+    pack("shapenet55")
+    assert np.allclose(
+        np.sort(stored("shapenet55", "train")["02691156-aa"]["original"], 0), np.sort(points, 0), atol=0.03
+    )
 
 
 def test_published_simpleshape_files(pack, download):

@@ -5,10 +5,12 @@ import signal
 import time
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import trimesh
 
 from ssl3d.data import open_dataset
 from ssl3d.data.packing import reading
@@ -114,6 +116,48 @@ def test_part_labels_are_kept_and_missing_colours_reported(cli, source):
     assert "colors" not in answer["fields"]
     assert "Stored no colours" in str(answer["notes"])
     assert "Dropped 1 point " in str(answer["notes"])
+
+
+def test_poses_beside_scans_do_not_set_the_number_of_points(cli):
+    folder = Path(__file__).parents[1] / "readers/files/side-files/in"
+    answer = cli("data", "pack", folder, "--name", "own", "--test-fraction", 0)
+    assert (answer["splits"], answer["points"]) == ({"train": 3}, 300)
+    assert "Passed over 4 other files" in str(answer["notes"])
+
+
+def test_a_folder_of_arrays_is_one_shape_with_all_its_fields(cli, source, stored):
+    for room in ("hall", "lab"):
+        write(source, [f"{room}/coord"])
+        x = np.load(source / room / "coord.npy")[:, 0]
+        fields = {"color": np.outer(x, [1, 1, 1]), "normal": [[0, 0, 5]] * 40, "strength": 900 * x}
+        for name, values in (fields | {"segment": np.where(x > 0.5, 3, -1)[:, None]}).items():
+            np.save(source / room / name, values)
+    answer = cli("data", "pack", source, "--name", "own", "--up", "z", "--test-fraction", 0)
+    assert (answer["classes"], answer["class_parts"]) == (["all"], [[3]])
+    assert "Kept coordinates, colours, normals, intensity, part labels" in str(answer["notes"])
+    x = (cloud := stored("own", "train")["lab"])["original"][:, 0]
+    assert cloud["colors"][:, 0] == pytest.approx(255 * x, abs=1)
+    assert cloud["intensity"] == pytest.approx(900 * x, abs=1)
+    assert (cloud["normals"] == [0, 1, 0]).all()
+    assert np.array_equal(cloud["parts"], np.where(x > 0.5, 3, -1))
+
+
+def test_rooms_are_cut_into_cubes_that_stay_on_one_side(cli, source, stored, workspace):
+    source.mkdir()
+    for room in range(4):
+        points = np.random.default_rng(room).random((1200, 3)) * [5.9, 3.9, 1] + 5e6
+        np.save(source / f"{room}.npy", np.concatenate([points, [[0, 9, 9]]]))
+    trimesh.creation.box([5.9, 3.9, 1]).export(source / "mesh.stl")
+    answer = cli("data", "pack", source, "--name", "own", "--cube", 2)
+    assert answer["splits"] == {"train": 24, "test": 6}
+    assert len({name.partition("/")[0] for name in stored("own", "test")}) == 1
+    assert all(np.ptp(cloud["original"], axis=0).max() < 2.01 for cloud in stored("own", "train").values())
+    assert open_dataset(workspace, "own").info.origin["cube"] == 2
+    (source / "mesh.stl").unlink()
+    assert "Change --cube" in cli(
+        "data", "pack", source, "--name", "fine", "--cube", 0.3, "--points", 8000, status=2
+    )
+    assert "too small" in cli("data", "pack", source, "--name", "fine", "--cube", 1e-9, status=2)
 
 
 def test_bad_files_stop_the_pack_unless_skipped(cli, source, workspace):

@@ -60,6 +60,35 @@ def test_awkward_clouds_keep_their_detail(tmp_path, points):
     assert abs(np.sort(restored(cloud), 0) - np.sort(points, 0)).max() < 1e-3 * cloud["scale"]
 
 
+@pytest.mark.parametrize(
+    "strays",
+    [
+        [[1e4, 0, 0]],
+        [[0, 12, 0]],
+        POINTS[:5] + 50,
+        POINTS[:20] * 300,
+        [[-9999] * 3] * 900,
+        [[3e38] * 3],
+        [[0] * 3] * 900,
+    ],
+    ids=["one", "near", "cluster", "scattered", "marker", "largest float", "no return"],
+)
+def test_strays_neither_shrink_nor_shift_a_scan_and_are_counted(tmp_path, caplog, strays):
+    np.save(tmp_path / "clean.npy", POINTS)
+    np.save(tmp_path / "dirty.npy", np.concatenate([strays, POINTS]))
+    (_, clean), (_, dirty) = load_clouds([tmp_path], 300)
+    assert all(np.array_equal(clean[field], dirty[field]) for field in clean)
+    assert f"Dropped {len(strays)} " in caplog.text
+
+
+@pytest.mark.parametrize(
+    "part", [np.linspace([0, 2, 0], [0, 12, 0], 6), POINTS[:20] + 50], ids=["antenna", "second object"]
+)
+def test_real_parts_far_out_stay(part):
+    cloud = sample_cloud(Shape(np.concatenate([POINTS, part])), 320)
+    assert restored(cloud)[:, 1].max() == pytest.approx(part[:, 1].max(), rel=1e-2)
+
+
 def test_a_cloud_depends_on_its_content_alone(tmp_path):
     np.save(tmp_path / "a.npy", POINTS)
     np.save(tmp_path / "b.npy", POINTS[::2])
@@ -88,6 +117,17 @@ def test_what_is_no_shape_is_passed_over(tmp_path):
     assert find_shapes([tmp_path, tmp_path / "a.ply"], ignore=[tmp_path / "out"]) == [tmp_path / "a.ply"]
     with pytest.raises(BadInput, match="no file or folder"):
         find_shapes([tmp_path / "b.ply"])
+
+
+def test_files_that_describe_a_shape_are_no_shapes(tmp_path):
+    shapes = ["camera_01.txt", "pose_7.npy", "room/coord.npy", "scan.xyz", "wall_labels.txt"]
+    sides = ["poses.txt", "scan.labels.npy", "scan_normals.txt", "room/color.npy", "room/instance.npy"]
+    (tmp_path / "room").mkdir()
+    for name in shapes + sides:
+        (np.save if name.endswith("npy") else np.savetxt)(tmp_path / name, abs(POINTS))
+    np.save(tmp_path / "K.npy", np.eye(3))
+    np.savetxt(tmp_path / "0.csv", np.eye(4)[:3], delimiter=",", header="world to camera")
+    assert find_shapes([tmp_path]) == [tmp_path / name for name in shapes]
 
 
 def test_a_point_table_loads_no_mesh_or_archive_library(tmp_path):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ssl3d.core.errors import BadInput
 from ssl3d.data.readers import Unreadable, read_shape
 
 RANDOM = np.random.default_rng(0)
@@ -21,9 +22,9 @@ def with_columns(*blocks):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, name="scan.csv", encoding="utf-8"):
+    def read(text, name="scan.csv", encoding="utf-8", columns=None):
         (tmp_path / name).write_bytes(text.encode(encoding))
-        return read_shape(tmp_path / name)
+        return read_shape(tmp_path / name, columns)
 
     return read
 
@@ -50,6 +51,17 @@ SAME = {
     "text column": "note,x,y,z,r,g,b\n" + table([['"wall, north"', *row] for row in ROWS]),
     "point names": table([[f"P{number}", *row] for number, row in enumerate(ROWS)]),
     "empty columns": table([["", "", *row] for row in ROWS]),
+    "export details": "sep=,\nDate,2024,3,1,,\nOffset,1,2,3,4,5\nx,y,z,r,g,b\nm,m,m,,,\n" + table(),
+    "title with numbers": "Scan 2024 03 01\n" + table(delimiter=" "),
+    "ParaView": '"RGB:0","RGB:1","RGB:2","Points:0","Points:1","Points:2"\n'
+    + table([[*row[3:], *row[:3]] for row in ROWS]),
+    "CloudCompare with fields": "//X;Y;Z;R;G;B;Dip (degrees);Scalar field\n"
+    + table([[*row, "4", "nan"] for row in ROWS], ";"),
+    "names with blanks": "//X Y Z R G B Scalar field\n" + table([[*row, "4"] for row in ROWS], " "),
+    "quoted and padded": table([[f'"{cell}"' for cell in row] for row in ROWS], ", "),
+    "quoted and blank": '"x" "y" "z" "r" "g" "b"\n'
+    + table([[f'"{cell}"' for cell in row] for row in ROWS], " "),
+    "classes after colours": with_columns(COLORS, np.arange(150) % 13),
     "pandas": "0,1,2,3,4,5\n" + table(),
     "pandas index": ",0,1,2,3,4,5\n" + table([[str(number), *row] for number, row in enumerate(ROWS)]),
     "joined files": "x,y,z,r,g,b\n" + table(ROWS[:120]) + "x,y,z,r,g,b\n" + table(ROWS[120:]),
@@ -73,7 +85,52 @@ def test_encodings(read, encoding):
 
 
 def test_normals_are_not_colours(read):
-    assert read(with_columns(abs(NORMALS))).colors is None
+    shape = read(with_columns(abs(NORMALS)))
+    assert shape.colors is None
+    assert np.array_equal(shape.normals, abs(NORMALS))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [COLORS[:, 0], 1 + np.arange(150) % 3, np.arange(150) % 7],
+        [COLORS[:, 0], np.arange(150) % 32, 10 * (np.arange(150) % 9)],
+        [1 + np.arange(150) % 3, 3 - np.arange(150) % 2, np.arange(150) % 4],
+        [RANDOM.random((150, 3))],
+    ],
+    ids=["intensity, return, class", "intensity, ring, label", "returns, class", "measurements"],
+)
+def test_other_unnamed_columns_are_left_out_with_a_note(read, others):
+    shape = read(with_columns(*others))
+    assert (shape.colors, shape.normals) == (None, None)
+    assert "(4, 5, 6) were left out" in shape.notes[0]
+
+
+@pytest.mark.parametrize("numbers", [range(150), RANDOM.permutation(150)], ids=["rising", "shuffled"])
+def test_point_numbers_are_never_guessed_and_columns_names_them(read, numbers):
+    text = table([[str(number), *row] for number, row in zip(numbers, ROWS, strict=True)])
+    with pytest.raises(Unreadable, match=r"x or a point number.*--columns"):
+        read(text)
+    shape = read(text, columns="id,x,y,z,intensity")
+    assert np.array_equal(shape.points, POINTS)
+    assert np.array_equal(shape.intensity, COLORS[:, 0])
+
+
+def test_columns_beats_a_header_and_must_fit(read):
+    assert np.array_equal(read("x,y,z,r,g,b\n" + table(), columns="Y, X, Z").points, POINTS[:, [1, 0, 2]])
+    with pytest.raises(BadInput, match="7 columns are named"):
+        read(table(), columns="_,_,_,_,x,y,z")
+    with pytest.raises(BadInput, match="must name x, y and z"):
+        read(table(), columns="x,y")
+
+
+def test_normals_intensity_and_unlabelled_points_are_kept(read):
+    labels = np.where(np.arange(150) % 3 == 2, np.nan, np.arange(150) % 3 - 1)
+    shape = read("x y z Nx Ny Nz Intensity label\n" + with_columns(NORMALS, COLORS[:, 0], labels))
+    assert np.array_equal(shape.normals, NORMALS)
+    assert np.array_equal(shape.intensity, COLORS[:, 0])
+    assert shape.parts[:3].tolist() == [-1, 0, -1]
+    assert "labels were left out" in read("x y z label\n" + with_columns(NORMALS[:, 0])).notes[0]
 
 
 def test_colours_that_could_be_in_two_places_are_left_out_unless_the_format_says(read):
@@ -103,7 +160,9 @@ def test_placeholders_are_dropped_and_counted(read, placeholder):
         (table([[f"{x}m", f"{y}m", f"{z}m", *rest] for x, y, z, *rest in ROWS]), "not plain numbers"),
         ("1,234\t567\t2,000\n800\t1,500\t12\n", "thousands or decimals"),
         (table([row[:3] for row in ROWS]).replace(".", ","), "columns or decimals"),
-        ("x,y,z\n" + table([row[:3] for row in ROWS]).replace(".", ","), "columns or decimals"),
+        ("x,y,z\n" + table([row[:3] for row in ROWS]).replace(".", ","), "names 3 columns"),
+        (table([[f"{i % 9},{i % 7}"] * 3 for i in range(50)]), "columns or decimals"),
+        (table([["0.5"] * 600] * 3), "one point a row"),
         ("time,u,v,w,p,q\n" + table(), "has no x, y and z"),
         ("id,x,y\n1,0.5,2\n2,3,4\n", "has no x, y and z"),
         ("lat,lon,alt\n48.1,11.5,520\n48.2,11.6,521\n", "project"),
@@ -114,6 +173,16 @@ def test_placeholders_are_dropped_and_counted(read, placeholder):
 def test_what_is_ambiguous_or_broken_names_its_cause(read, text, cause):
     with pytest.raises(Unreadable, match=cause):
         read(text)
+
+
+def test_whole_millimetres_between_commas(read):
+    millimetres = (1000 * POINTS).astype(int)
+    assert np.array_equal(read(table(np.hstack([millimetres, COLORS]).astype(str))).points, millimetres)
+
+
+def test_empty_cells_shift_no_column(read):
+    shape = read(table([row if number < 20 else ["", *row[1:]] for number, row in enumerate(ROWS)]))
+    assert np.array_equal(shape.points, POINTS[:20])
 
 
 def test_a_cut_pts_file_is_refused(read):

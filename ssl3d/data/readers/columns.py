@@ -56,6 +56,11 @@ def parse_columns(columns: str | None) -> list[str]:
     return names
 
 
+def is_filled(column: np.ndarray) -> bool:
+    """Tell whether a column holds any number."""
+    return column.dtype.kind in "iuf" and not (len(column) and np.isnan(column[0]) and np.isnan(column).all())
+
+
 def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
     """Return the shape in `columns`, each (N,), of which the first have `names`."""
     if not has_axes(names):
@@ -66,7 +71,7 @@ def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
 
     def take(*wanted: str) -> np.ndarray | None:
         places = [roles.get(role, -1) for role in wanted]
-        if not all(place in unused and columns[place].dtype.kind in "iuf" for place in places):
+        if not all(place in unused and is_filled(columns[place]) for place in places):
             return None
         for place in places:
             del unused[place]
@@ -78,10 +83,12 @@ def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
     if colors is None and (splat := take("fdc0", "fdc1", "fdc2")) is not None:
         colors = (0.5 + _SH_CONSTANT * splat).clip(0, 1)
     if colors is None and (packed := take("packed")) is not None:
-        bits = packed.view(np.uint32) if packed.dtype == np.float32 else packed.astype(np.uint32)
+        # PCL keeps a colour's bits in a float32.
+        is_float = packed.dtype == np.float32 or (packed % 1).any()
+        bits = packed.astype(np.float32).view(np.uint32) if is_float else packed.astype(np.uint32)
         colors = np.stack([bits >> shift for shift in (16, 8, 0)], 1).astype(np.uint8)
     if points is None:
-        raise BadInput("its x, y and z are not numbers")
+        raise BadInput("its x, y or z holds no numbers, or only NaN")
     normals = normals if normals is not None and normals.any() else None  # Splats hold zeros there.
     shape = Shape(points, colors=colors, normals=normals, parts=take("part"), intensity=take("intensity"))
     others = ", ".join(name for name in unused.values() if name.strip("_"))

@@ -77,8 +77,12 @@ def read_stl(path: Path) -> Shape:
             check_count(announced := int.from_bytes(content[80:84], "little"), "triangles")
             check_complete((path.stat().st_size - 84) // 50, announced, "triangles")
             content = (content + file.read())[: 84 + 50 * announced]
-        elif b"endsolid" not in (content := content + file.read())[-512:].lower():
-            raise BadInput("it does not end with 'endsolid'; copy or export it again")
+        else:  # The normals go, since exporters write ones that are no numbers.
+            content = re.sub(rb"(?i)facet\s+normal(\s+\S+){3}", b"", content + file.read()).replace(
+                b"\r", b"\n"
+            )
+            if b"endsolid" not in content[-512:].lower():
+                raise BadInput("it does not end with 'endsolid'; copy or export it again")
     loaded = load_stl(io.BytesIO(content))
     solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
     corners = np.concatenate([np.empty((0, 3)), *(solid["vertices"] for solid in solids)])

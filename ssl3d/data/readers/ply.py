@@ -47,7 +47,7 @@ def read_header(path: Path) -> tuple[str, dict[str, Element], int]:
         if kind == "element":
             element = elements[words[0]] = Element(int(words[1]), [], [])
             check_count(element.rows, f"{words[0]} elements")
-        elif kind == "property":
+        elif kind == "property" and elements:
             element.types.append(words[1:3] if words[0] == "list" else words[:1])
             element.names.append(" ".join(words[3:] if words[0] == "list" else words[1:]))
     if "vertex" not in elements:

@@ -60,8 +60,8 @@ def reading(path: Path | str) -> Iterator[None]:
     except MemoryError:
         raise Unreadable(f"{path}: it does not fit in memory; thin it out or cut it up") from None
     except Exception as error:  # Parsers raise every kind of error on a damaged file.
-        reason = " ".join(str(getattr(error, "strerror", None) or error).split())[:160]
-        raise Unreadable(f"{path}: it cannot be read ({reason or type(error).__name__})") from None
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split())[:160] or repr(error)
+        raise Unreadable(f"{path}: it cannot be read ({reason}); is it damaged?") from None
 
 
 def check_count(count: int, what: str) -> None:

@@ -20,7 +20,7 @@ def find_strays(shape: Shape) -> np.ndarray:
     if shape.triangles is not None or len(sample := _distinct(points[::stride])) < _FEWEST_POINTS:
         return strays
     centre = np.median(sample, 0)
-    radius = np.sort(np.linalg.norm(sample - centre, axis=1))[int(0.9 * len(sample))]
+    radius = max(np.sort(np.linalg.norm(sample - centre, axis=1))[int(0.9 * len(sample))], 1e-30)
     blocks = np.split(points, range(_BLOCK, len(points), _BLOCK))
     reach = np.concatenate(
         [(np.linalg.norm(block - centre, axis=1) / radius).clip(max=9).astype("f2") for block in blocks]

@@ -3,13 +3,13 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, has_axes
+from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, has_axes, is_filled
 from ssl3d.data.readers.shape import MOST_ELEMENTS, Shape, check_complete, check_count
 from ssl3d.data.readers.text import read_lines
 
@@ -21,6 +21,7 @@ _NUMBER = re.compile(
     r"(?i)[-+−(]?(\d+([.,'’\s]\d{3})*([.,]\d+|\.)?|[.,]\d+)([ed][-+]?\d+)?[-)]?|[-+]?(nan|inf)"
 )
 _NO_VALUE = re.compile(r"(?i)|#?n/?a|null|none|-nan\(ind\)|-?1\.#(qnan|ind)0*|#[a-z/0]+[!?]")
+_MOST_COLUMNS = 512
 _CONVENTIONS = {
     (".pts", 4): "x y z intensity",
     (".pts", 7): "x y z intensity r g b",
@@ -39,25 +40,45 @@ def read_table(path: Path, names: list[str]) -> Shape:
     separator, typical = _typical_row(head)
     header, start = _find_header(head, separator, typical)
     numeric = [place for place, cell in enumerate(typical) if _NUMBER.fullmatch(cell)]
-    numeric = numeric[head[0].startswith(",0,1,2") :]  # pandas writes its index first.
-    sample = "".join(head[start:])
-    if not names and not has_axes(names := header):
+    if not names and has_axes(header):
+        names = _fitted(header, typical)
+    elif not names:
         _refuse_unclear(header, typical, numeric)
         names = _CONVENTIONS.get((suffix, len(typical)), "").split()
-    if separator == "," and len(numeric) >= 6 and not re.search('[."]', sample) and len(names) < len(numeric):
-        raise BadInput(f"its commas may separate columns or decimals; use decimal points, or {NAME_THEM}")
-    if names is header and not len(_trimmed(typical)) <= len(names) <= len(typical):
-        raise BadInput(
-            f"its header names {len(names)} columns, but its rows have {len(typical)}; {NAME_THEM}"
-        )
-    # A column of text is never more than left out, whatever its name.
-    roles = find_roles(tuple(names)).items()
-    used = [p for role, p in roles if role in "xyz" or p in numeric] if names else numeric
+    # A column of text is left out, whatever its name, and so is the index that pandas writes first.
+    used = {*numeric, *(place for place, cell in enumerate(typical) if _NO_VALUE.fullmatch(cell))}
+    if roles := find_roles(tuple(names)):
+        used = {place for role, place in roles.items() if place in used or role in "xyz"}
+    elif head[0].startswith(",0,1,2"):
+        used.remove(0)
+    sample = "".join(head[start:])
     comma = _has_decimal_commas(sample, separator, [typical[place] for place in numeric])
     columns = _parse(chain(head, lines), start, separator, len(typical), used, comma)
-    if len(columns[0]) < announced:
-        check_complete(len(columns[0]), announced, "points")
-    return from_named(names, columns) if names else from_unnamed(np.stack([columns[p] for p in used], 1))
+    check_complete(min(len(columns[0]), announced), announced, "points")
+    shape = (
+        from_named(names, columns) if names else from_unnamed(np.stack(list(filter(is_filled, columns)), 1))
+    )
+    # `0,5,1,25,2,75` is three numbers with decimal commas, or six.
+    whole = separator == "," and len(numeric) >= max(6, len(names) + 1) and not re.search('[."]', sample)
+    if (
+        whole
+        and (shape.colors is None or re.search(r",0\d|-0,", sample))
+        and not re.search(r"(?m)^[^,]*,-", sample)
+    ):
+        raise BadInput(f"its commas may separate columns or decimals; use decimal points, or {NAME_THEM}")
+    return shape
+
+
+def _fitted(header: list[str], typical: list[str]) -> list[str]:
+    if len(_trimmed(typical)) <= len(header) <= len(typical):
+        return header
+    # Where a name has a blank in it, those before the first unknown name still have their places.
+    names = list(takewhile(lambda name: find_roles((name,)), header[: len(typical)]))
+    if len(header) < len(typical) or not has_axes(names):
+        raise BadInput(
+            f"its header names {len(header)} columns, but its rows have {len(typical)}; {NAME_THEM}"
+        )
+    return names
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
@@ -80,6 +101,8 @@ def _typical_row(head: list[str]) -> tuple[str | None, list[str]]:
     for line in filled[len(filled) // 2 :] + filled:
         for separator in _SEPARATORS:
             if (separator or "") in line and _numbers(cells := _cells(line, separator)) >= 3:
+                if len(cells) > _MOST_COLUMNS:
+                    raise BadInput(f"it has over {_MOST_COLUMNS} columns; save one point a row")
                 return separator, cells
     raise BadInput("it has no rows of three plain numbers x, y, z")
 
@@ -114,7 +137,7 @@ def _refuse_unclear(header: list[str], typical: list[str], numeric: list[int]) -
         raise BadInput("it holds latitudes and longitudes; project them to metres first")
     if header and (len(numeric) > 3 or find_roles(tuple(header)).keys() & set("xyz")):
         raise BadInput(f"its header ({', '.join(header)[:80]}) has no x, y and z; {NAME_THEM}")
-    if any(cell and place not in numeric for place, cell in enumerate(typical[: numeric[2]]) if place):
+    if not all(_NUMBER.fullmatch(cell) or _NO_VALUE.fullmatch(cell) for cell in typical[1 : numeric[2]]):
         raise BadInput(f"its first columns are not plain numbers; {NAME_THEM}")
 
 
@@ -130,7 +153,7 @@ def _has_decimal_commas(sample: str, separator: str | None, numbers: list[str]) 
 
 
 def _parse(
-    lines: Iterator[str], start: int, separator: str | None, width: int, used: list[int], comma: bool
+    lines: Iterator[str], start: int, separator: str | None, width: int, used: set[int], comma: bool
 ) -> list[np.ndarray]:
     """Return the columns from line `start` on. Those that are not `used` hold no numbers."""
     above, number, line = {line.strip() for line in islice(lines, start)}, 0, ""
@@ -144,10 +167,11 @@ def _parse(
                 yield line.partition(" #")[0]
 
     def value(cell: str) -> float:
+        cell = cell.strip(' "')
         try:  # A point among decimal commas may group thousands, so it must not parse.
             return float((cell.replace(".", "!").replace(",", ".") if comma else cell).replace("−", "-"))
         except ValueError:
-            if _NO_VALUE.fullmatch(cell.strip()):
+            if _NO_VALUE.fullmatch(cell):
                 return np.nan
             raise BadInput(f"has '{cell[:40]}'; write a number like -1234{',' if comma else '.'}5") from None
 
