@@ -88,13 +88,13 @@ def _named() -> list[str]:
     return os.environ.get("SSL3D_PLUGINS", "").replace(",", " ").split()
 
 
-class _Frozen(MetaPathFinder, SourceLoader):
+class _Frozen(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """Imports stored texts. Each module keeps its `__file__`, and so finds the data files beside it."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources, self.texts = sources, {source.path: source.text for source in sources.values()}
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         return spec_from_loader(name, self) if name in self.sources else None
 
     def get_filename(self, name: str) -> str:

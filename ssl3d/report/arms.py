@@ -80,7 +80,7 @@ def form_arms(runs: list[Outcome], outdated: Container[str] = ()) -> list[Arm]:
 
 def _network(arm: Arm) -> str:
     return digest(
-        {key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points", "inputs"))}
+        {key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points"))}
     )
 
 
@@ -102,9 +102,9 @@ def _differences(
         keys = {key: None for arm in group for key in arm.settings if key.startswith(prefix) and key != but}
         varying = [key for key in keys if len({str(arm.settings.get(key)) for arm in group}) > 1]
         for arm in group:
-            yield (
-                arm,
-                ", ".join(
-                    f"{key.removeprefix(prefix)}={arm.settings.get(key, 'default')}" for key in varying
-                ),
-            )
+            yield arm, ", ".join(f"{key.removeprefix(prefix)}={_value(arm, key)}" for key in varying)
+
+
+def _value(arm: Arm, key: str) -> Any:
+    """Version 0.1.0 did not hash plugins, and a newer setting is hashed only once it is set."""
+    return arm.settings.get(key, "unknown" if key.endswith("code_hash") else "default")

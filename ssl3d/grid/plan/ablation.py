@@ -120,7 +120,7 @@ def _axes(layers: Sequence[Values]) -> dict[str, list[Any]]:
 
 def _options(key: str, value: Any) -> list[Any]:
     """Return the values of an axis. An option with lists among its settings stands for several."""
-    options = []
+    options: list[Any] = []
     for option in value if isinstance(value, list) else [value]:
         if isinstance(option, dict) and key != "evaluate":
             inner = _axes([flatten(option)])
