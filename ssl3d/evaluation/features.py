@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ def finite(outputs: Tensor) -> Tensor:
 
 
 def encode(encoder: Encoder, clouds: Iterable[Tensor], total: int) -> Iterator[np.ndarray]:
-    """Yield features (n, D) for each block of clouds (n, N, 3), and show a bar up to their `total`."""
+    """Yield features (n, D) for each block of clouds (n, N, C), and show a bar up to their `total`."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         counter = bar.add_task("Encoding", total=total)
@@ -53,7 +53,7 @@ def stored_features(
 ) -> np.ndarray:
     """Return the shapes' features (n, D), read-only. They come from the cache, or are put there."""
     data = shapes.dataset.info
-    selection = shapes.splits, len(shapes), zlib.crc32(shapes.rows.tobytes())
+    selection = shapes.splits, shapes.rotate, len(shapes), zlib.crc32(shapes.rows.tobytes())
     store = FeatureStore.of(workspace, model.fingerprint, data.fingerprint, selection, asdict(view))
     if stored := store.read():
         return stored[0]
@@ -67,12 +67,12 @@ def stored_features(
 
 def features_of(evaluation: Evaluation, shapes: Shapes) -> np.ndarray:
     """Return a copy of the features (n, D). The whole split is encoded, so its subsets share the work."""
-    whole = evaluation.shapes(*shapes.splits)
+    whole = replace(evaluation.shapes(*shapes.splits), rotate=shapes.rotate)
     features = stored_features(
         evaluation.workspace,
         evaluation.model,
         whole,
-        Preprocessing(evaluation.points),
+        evaluation.view,
         evaluation.world.device,
     )
     return features[whole.rows.searchsorted(shapes.rows)]

@@ -11,7 +11,7 @@ from ssl3d.core.notation import nest
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
-from ssl3d.encoders import ENCODERS, EncoderSettings
+from ssl3d.encoders import ENCODERS, Channels, EncoderSettings
 from ssl3d.evaluation.task import USUAL_POINTS, Describe, Task
 from ssl3d.evaluation.tasks import TASKS
 from ssl3d.evaluation.training_task import TrainingTask
@@ -87,13 +87,16 @@ def _plan(
     try:
         data = task.source(workspace, describe)
     except NotPacked as missing:
-        _check_fields(task, missing.fields)
+        _check_fields(task, run, missing.fields)
         raise
     if not data.is_single:
         raise BadInput(
             f"'{task.dataset}' is endless or mixed. Evaluate on one dataset, such as composite-10k."
         )
-    _check_fields(task, data.fields)
+    defaults = task.defaults(data)
+    text = _as_text({**values, **{key: x for key, x in defaults.items() if getattr(task, key) is None}})
+    task = _read(text)
+    _check_fields(task, run, data.fields)
     task.check(data)
 
     encoder = _encoder(_as_text(run["encoder"]))
@@ -107,7 +110,9 @@ def _plan(
             "Raise points, or pack the dataset with more."
         )
     seed = run["seed"] if task.seed is None else task.seed
-    name, key, settings = _resolve(text, points, seed, data.fingerprint, *task.revisions(data))
+    name, key, settings = _resolve(
+        text, _as_text(defaults), points, seed, data.fingerprint, *task.revisions(data)
+    )
     version = {"dataset": data.name, "fingerprint": data.fingerprint, "revisions": revisions_of(task, data)}
     return Record(key, name, json.loads(settings), identity=version | {"encoder": encoder.code_version()})
 
@@ -126,10 +131,10 @@ def _read(text: str) -> Task:
 
 
 @_remembered
-def _resolve(text: str, points: int, seed: int, *data: str) -> tuple[str, str, str]:
+def _resolve(text: str, defaults: str, points: int, seed: int, *data: str) -> tuple[str, str, str]:
     """Return the name, the hash and the settings. The name owes nothing to the run, so that runs share it."""
     asked = _read(text)
-    protocol = _read(_as_text({"task": asked.name, "dataset": asked.dataset}))
+    protocol = _read(_as_text({"task": asked.name, "dataset": asked.dataset, **json.loads(defaults)}))
     name = f"{asked.dataset}/{'-'.join([asked.name, *asked.variant(protocol)])}"
     task = asked.replace(points=points, seed=seed)
     settings = task.dump()
@@ -141,7 +146,13 @@ def _encoder(text: str) -> EncoderSettings:
     return ENCODERS.resolve(json.loads(text))
 
 
-def _check_fields(task: Task, fields: frozenset[str]) -> None:
+def _check_fields(task: Task, run: Mapping[str, Any], fields: frozenset[str]) -> None:
+    channels = Channels.of(run["encoder"].get("inputs", "xyz"))
+    if absent := channels.lacking(fields):
+        raise NotApplicable(
+            f"'{task.dataset}' has no {absent}, which a model with inputs={channels} needs. "
+            "Choose another dataset, or make it again from a source that has it, with --replace."
+        )
     if lacking := task.fields - fields:
         raise NotApplicable(
             f"{task.name} needs the {min(lacking)} of each shape, which '{task.dataset}' does not have. "

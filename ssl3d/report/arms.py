@@ -79,9 +79,7 @@ def form_arms(runs: list[Outcome], outdated: Container[str] = ()) -> list[Arm]:
 
 
 def _network(arm: Arm) -> str:
-    return digest(
-        {key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points"))}
-    )
+    return digest({key: x for key, x in arm.settings.items() if key.startswith(("encoder", "points"))})
 
 
 def _label(arms: list[Arm]) -> None:
@@ -106,5 +104,8 @@ def _differences(
 
 
 def _value(arm: Arm, key: str) -> Any:
-    """Version 0.1.0 did not hash plugins, and a newer setting is hashed only once it is set."""
-    return arm.settings.get(key, "unknown" if key.endswith("code_hash") else "default")
+    """A setting that was added later is hashed only once it is set, and 0.1.0 did not hash plugins."""
+    if key in arm.settings:
+        return arm.settings[key]
+    settings = flatten(next(iter(arm.runs.values())).record.settings)
+    return settings.get(key, "unknown" if key.endswith("code_hash") else "default")

@@ -105,5 +105,5 @@ def _rung_taken(folder: Folder, record: Record) -> dict[str, Any]:
     for trained in [folder, *(Folder(path.parent) for path in below)]:
         with suppress(Damaged):
             if "rung" in (progress := trained.read("progress") or {}):
-                return {key: progress[key] for key in ("rung", "fallbacks")}
+                return {key: progress[key] for key in ("engine", "rung", "fallbacks") if key in progress}
     return {}

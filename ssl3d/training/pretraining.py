@@ -42,7 +42,7 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
         if run.pretext.name != CONTROL:
             # It is made now, while the data is sure to be there. Failing that, an evaluation tries again.
             with suppress(BadInput, Damaged, OSError):
-                ensure_twin(workspace, record, world, world.size)
+                ensure_twin(workspace, record, world, world.size, run)
         return world.on_main(lambda: _summarise(folder))
 
     result = perform(workspace, record, work, rerun=rerun)
@@ -53,8 +53,8 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
 def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World) -> None:
     """Train, and save the model before anything else is tried."""
     pretext = run.build()
-    up = describe(workspace, run.dataset).up if run.pretext.name != CONTROL else None
-    if run.pretext.name != CONTROL:
+    data = describe(workspace, run.dataset) if run.pretext.name != CONTROL else None
+    if data:
         source = open_source(workspace, run.dataset)
         monitor = Monitor.of(
             pretext.encoder, run.monitor, run.train, workspace, run.dataset, run.cloud_points
@@ -70,11 +70,11 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
             world=world,
             monitor=monitor,
         )
-    if head := pretext.head_card():
-        head["up"] = up
-    card = ModelCard(encoder=run.encoder, points=run.cloud_points, head=head)
+    if (head := pretext.head_card()) and data:
+        head |= data.cut
+    card = ModelCard(run.encoder, run.cloud_points, head, data.up if data else "y")
     world.on_main(lambda: save_model(folder.model, card, pretext.kept_modules()))
-    if run.pretext.name != CONTROL:
+    if data:
         world.on_main(lambda: _try_to_draw(pretext, source, folder, world))
 
 

@@ -7,11 +7,11 @@ import torch
 from pydantic import Field, PositiveInt
 
 from ssl3d.core.errors import BadInput
-from ssl3d.core.notation import nest
+from ssl3d.core.notation import merge, nest
 from ssl3d.core.settings import Settings, Unhashed, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
-from ssl3d.encoders import ENCODERS, EncoderSettings
+from ssl3d.encoders import ENCODERS, EncoderSettings, build_encoder
 from ssl3d.pretexts import Pretext, PretextSettings, resolve_pretext
 from ssl3d.runs import Record
 from ssl3d.training.monitor import MonitorSettings
@@ -42,6 +42,9 @@ class RunSettings(Settings):
         """Parse nested or dotted values over the pretext's recipe. It needs no dataset."""
         values = nest(values)
         cls.check_keys(values)
+        if "inputs" in values:  # The encoder's settings hold it, and so it travels with the model.
+            values = merge(values, {"encoder.inputs": values["inputs"]})
+            del values["inputs"]
         encoder = ENCODERS.resolve(values.get("encoder", {}))
         pretext = resolve_pretext(values.get("pretext", {} if encoder.trainable else CONTROL))
         encoder = encoder.trained_through(pooled=pretext.trains_pooled)
@@ -50,6 +53,14 @@ class RunSettings(Settings):
             values["dataset"] = CONTROL
         return cls.parse({**values, "encoder": encoder, "pretext": pretext, "train": train})
 
+    @classmethod
+    def check_keys(cls, values: Mapping[str, Any]) -> None:
+        super().check_keys({key: value for key, value in values.items() if key != "inputs"})
+
+    @classmethod
+    def dotted_keys(cls) -> list[str]:
+        return [*super().dotted_keys(), "inputs"]
+
     @property
     def cloud_points(self) -> int:
         return self.points or self.pretext.default_points
@@ -57,7 +68,7 @@ class RunSettings(Settings):
     def build(self) -> Pretext:
         """Return the pretext with its starting weights, which the run's control and its twin share."""
         torch.manual_seed(self.seed)
-        return self.pretext.build(self.encoder.build(), self.cloud_points)
+        return self.pretext.build(build_encoder(self.encoder), self.cloud_points)
 
     def identity(self) -> dict[str, Any]:
         # In the first revision, a teacher kept the encoder's stochastic depth.
@@ -116,6 +127,11 @@ def control_of(run: RunSettings) -> tuple[RunSettings, Record]:
 
 
 def _check_fields(run: RunSettings, fields: frozenset[str]) -> None:
+    if absent := run.encoder.channels.lacking(fields):
+        raise NotApplicable(
+            f"'{run.dataset}' has no {absent}, which inputs={run.encoder.inputs} needs. "
+            "Take that out of inputs, or make the dataset again from a source that has it, with --replace."
+        )
     if lacking := run.pretext.fields - fields:
         raise NotApplicable(
             f"{run.pretext.name} needs {' and '.join(sorted(lacking))}, which '{run.dataset}' does not have. "

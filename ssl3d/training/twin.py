@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 
 from ssl3d.core.errors import BadInput, Damaged, WorkFailed
-from ssl3d.core.settings import derive_seed, digest
+from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
-from ssl3d.layers.norm import batch_norms
+from ssl3d.layers.norm import batch_norms, sharing_statistics
+from ssl3d.layers.sharing import BatchDivision
 from ssl3d.models import Model, ModelCard, open_model, save_model
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
@@ -26,15 +27,18 @@ from ssl3d.training.run_settings import RunSettings
 _FORGOTTEN = 1e-6
 
 
-def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) -> Model:
+def ensure_twin(
+    workspace: Workspace, record: Record, world: World, ranks: int, run: RunSettings | None = None
+) -> Model:
     """Return the twin of a run that trained on that many `ranks`, and make it first if none is intact.
 
-    Every rank calls this, since a pretext's loss may span them.
+    Every rank calls this, since a pretext's loss may span them. `run` spares parsing the record.
     """
     folder = Folder.of(workspace, record).twin
     if not world.on_main(lambda: _is_intact(folder)):
-        run = RunSettings.read(record.settings)
-        if describe(workspace, run.dataset).fingerprint != record.identity["data"]["fingerprint"]:
+        run = run or RunSettings.read(record.settings)
+        data = describe(workspace, run.dataset)
+        if data.fingerprint != record.identity["data"]["fingerprint"]:
             raise BadInput(f"'{run.dataset}' no longer holds the data that the run was pretrained on.")
         for key, part in (("encoder", run.encoder), ("pretext", run.pretext)):
             if digest(part) != digest(stored := record.identity[key]) and "code_hash" in str(stored):
@@ -42,13 +46,14 @@ def ensure_twin(workspace: Workspace, record: Record, world: World, ranks: int) 
         with torch.random.fork_rng(devices=[]):
             pretext = run.build()
             if next(pretext.encoder.buffers(), None) is not None:
-                _gather_statistics(pretext, open_source(workspace, run.dataset), run, ranks, world.device)
+                _gather_statistics(pretext, open_source(workspace, run.dataset), run, ranks, world)
+        card = ModelCard(run.encoder, run.cloud_points, up=data.up)
 
         def save() -> None:
             if _is_intact(folder):  # Another evaluation of the run was quicker, and may be reading it.
                 return
             try:
-                save_model(folder, ModelCard(run.encoder, run.cloud_points), {"encoder": pretext.encoder})
+                save_model(folder, card, {"encoder": pretext.encoder})
             except OSError as error:
                 if not _is_intact(folder):
                     raise WorkFailed(f"{folder} cannot be written: {error.strerror}.") from error
@@ -65,20 +70,24 @@ def _is_intact(folder: Path) -> bool:
 
 
 @torch.no_grad()
-def _gather_statistics(
-    pretext: Pretext, source: Source, run: RunSettings, ranks: int, device: torch.device
-) -> None:
-    """Repeat the run's last forward passes on rank 0, with the same batches and the same random views."""
+def _gather_statistics(pretext: Pretext, source: Source, run: RunSettings, ranks: int, world: World) -> None:
+    """Repeat the run's last forward passes, with the same batches and the same random views."""
+    device = world.device
+    # The ranks that trained repeat their passes. Others repeat rank 0's micro-batches, whole.
+    division = run.train.division(world.rank % ranks, ranks)
+    if world.size != ranks:
+        division = BatchDivision(run.train.micro_batch, run.train.micro_batches // division.teams)
     momenta = [norm.momentum for norm in batch_norms(pretext.to(device).train().encoder)]
     kept = 1 - min((momentum for momentum in momenta if momentum and momentum < 1), default=0.1)
-    own, steps = range(max(1, run.train.micro_batches // ranks)), run.train.budget
+    own, steps = division.own_micro_batches, run.train.budget
     first = max(0, steps - math.ceil(math.log(_FORGOTTEN, kept) / len(own)))
 
     rank_slice = RankSlice(run.seed, run.train.micro_batch, run.train.micro_batches, own, first)
-    with closing(source.batches(rank_slice, pretext.fields, device)) as stream:
+    stream = source.batches(rank_slice, pretext.fields, device)
+    with sharing_statistics(pretext, division), closing(stream):
         for step, batches in enumerate(islice(stream, steps - first), first):
-            for place, batch in enumerate(batches):
-                torch.manual_seed(derive_seed(run.seed, step, place))
-                views = pretext.prepare(batch)
+            for batch, seed in zip(batches, division.seeds(run.seed, step), strict=True):
+                torch.manual_seed(seed)
+                views = pretext.prepare(division.own_part(batch))
                 with torch.autocast(device.type, torch.bfloat16, enabled=run.train.uses_bf16(device)):
                     pretext(views)
