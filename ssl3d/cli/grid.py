@@ -112,15 +112,10 @@ def _read_grid(
 
 
 def _forecast(document: dict[str, Any]) -> str:
-    from rich.filesize import decimal
+    from ssl3d.grid.plan.estimate import estimate_lines
 
     where = f"in {counted(document['arrays'], 'array')}" if "arrays" in document else "on this machine"
-    waiting = ", without what is waiting" if document["waiting"] else ""
-    return (
-        f"Would start {counted(document['jobs'], 'job')} {where}. With full-size networks on H100s, "
-        f"they would take about {document['gpu_hours']:,.1f} GPU hours and "
-        f"{decimal(round(document['disk_bytes']))} of disk{waiting}."
-    )
+    return "\n".join([f"Would start {counted(document['jobs'], 'job')} {where}.", *estimate_lines(document)])
 
 
 def _scores(rows: list[dict[str, Any]]) -> list[Any]:
@@ -159,14 +154,14 @@ def _publish(workspace: Workspace, document: dict[str, Any]) -> list[str]:
 def status(workspace: Workspace, ablation: _Launched = None) -> Reply:
     """Show where each run stands, and why any has failed."""
     from ssl3d.grid.watch.status import survey
-    from ssl3d.grid.watch.table import left_out_lines, status_table, summary
+    from ssl3d.grid.watch.table import hours_lines, left_out_lines, status_table, summary
 
     document = survey(workspace, ablation)
     rows = document["runs"]
-    ending = summary(rows) if rows else f"There are no runs in {workspace.root}."
+    ending = [*hours_lines(rows), summary(rows)] if rows else [f"There are no runs in {workspace.root}."]
     return Reply(
         document,
-        [*[status_table(rows)] * bool(rows), *document["problems"], *left_out_lines(document), ending],
+        [*[status_table(rows)] * bool(rows), *document["problems"], *left_out_lines(document), *ending],
     )
 
 

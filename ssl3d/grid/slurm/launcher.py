@@ -52,7 +52,8 @@ class SlurmLauncher(Launcher):
         taken = self._taken(useful_jobs(self.workspace, self.queue().live, self.keys))
         whole = jobs_left(self.plan, taken, afresh=self.rerun)
         jobs = in_stages(self.plan, whole, taken)
-        return estimate(self.plan, whole)._asdict() | {"jobs": len(jobs), "arrays": len(self._arrays(jobs))}
+        cost = estimate(self.plan, whole, on_gpu=self.site.fit(self.cluster).gpus > 0)
+        return cost._asdict() | {"jobs": len(jobs), "arrays": len(self._arrays(jobs))}
 
     def scripts(self) -> list[str]:
         """Return the batch scripts that `launch` would submit."""
