@@ -73,12 +73,11 @@ def test_full_is_grouped_into_arrays_by_resources(cli):
         (options["job-name"].partition("-")[0], options.get("gres"), options["ntasks-per-node"]): options
         for options in map(options_of, reply["scripts"])
     }
-    # SimCLR and SwAV have one micro-batch, so they take one GPU under every encoder.
     assert {key: options["array"] for key, options in asked.items()} == {
         ("generate", None, "1"): "0-3%4",
-        ("pretrain", "gpu:1", "1"): "0-165%16",
-        ("pretrain", "gpu:2", "2"): "0-16%16",
-        ("pretrain", "gpu:4", "4"): "0-16%16",
+        ("pretrain", "gpu:1", "1"): "0-149%16",
+        ("pretrain", "gpu:2", "2"): "0-24%16",
+        ("pretrain", "gpu:4", "4"): "0-24%16",
         ("evaluate", "gpu:1", "1"): "0-9%10",
     }
     wanted = {
