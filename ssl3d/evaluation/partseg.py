@@ -68,8 +68,8 @@ class Segmentation(Objective):
         clouds = augment.scale(channels.join(views), 0.8, 1.25, isotropic=True, channels=channels)
         clouds = augment.shift(augment.rotate(clouds, self.rotate, channels=channels), 0.1, channels=channels)
         if self.color_head and "colors" in channels.fields:
-            hidden = (torch.arange(len(clouds), device=clouds.device) % 2 == 0)[:, None, None]
-            clouds = channels.changed(clouds, colors=lambda colors: colors * ~hidden)
+            views["blind"] = torch.rand(len(clouds), 1, 1, device=clouds.device) < 0.5
+            clouds = channels.changed(clouds, colors=lambda colors: colors * ~views["blind"])
         return views | {"points": clouds}
 
     def forward(self, views: Batch) -> Scalars:
@@ -83,8 +83,10 @@ class Segmentation(Objective):
         scalars = {"loss": summed / labelled + encoding.penalty, "train_accuracy": hits / labelled}
         if self.color_decoder and self.color_head:
             colors = self.color_head(self.color_decoder(points, encoding)).float().tanh()
-            blind = slice(None, None, 2 if "colors" in self.segmenter.encoder.channels.fields else 1)
-            scalars["color_l1"] = F.l1_loss(colors[blind], signed_colors(views["colors"][blind]))
+            real = signed_colors(views["colors"])
+            if "blind" in views:
+                colors, real = 2 * views["blind"] * colors, 2 * views["blind"] * real
+            scalars["color_l1"] = F.l1_loss(colors, real)
             scalars["loss"] = scalars["loss"] + scalars["color_l1"]
         return scalars
 
