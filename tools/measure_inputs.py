@@ -1,7 +1,7 @@
 """The two experiments of docs/results.md on `inputs=` and `rotate=`.
 
 python tools/measure_inputs.py parts SCRATCH
-python tools/measure_inputs.py segmentation SCRATCH DATA    # DATA holds scenes/ and colored/
+python tools/measure_inputs.py rooms SCRATCH SCANS    # a folder for each ScanNet scan, with its labels
 """
 
 import sys
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import trimesh
+from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 from trimesh.creation import annulus, box, cylinder
 
@@ -17,6 +18,7 @@ import ssl3d
 from ssl3d import evaluation, training
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.packing import PackSettings, pack
+from ssl3d.data.readers import read_shape
 from ssl3d.runs import Folder, Record
 
 SIZES = {
@@ -57,6 +59,8 @@ def write_parts(folder: Path, seed: int) -> None:
                     mesh.vertices = Rotation.random(rng=random).apply(mesh.vertices) + random.uniform(
                         -500, 500, 3
                     )
+                # In one order, the faces of all parts of a kind would be sampled at the same places.
+                mesh.faces = random.permutation(mesh.faces)
                 mesh.export(place / f"{number}.stl")
 
 
@@ -75,7 +79,8 @@ def search_hits(workspace: Workspace, model: Path, folder: Path) -> str:
         ssl3d.search(model, query, folder / "train", top=1, up="z", workspace=workspace)[0]
         for query in queries
     ]
-    return f"{np.mean([Path(x.name).parent.name == q.parent.name for x, q in zip(found, queries, strict=True)]):.3f}"
+    classes = [Path(match.name).parent.name for match in found]
+    return f"{np.mean(np.equal(classes, [query.parent.name for query in queries])):.3f}"
 
 
 def measure_parts(scratch: Path, seed: int) -> None:
@@ -108,6 +113,46 @@ def measure_parts(scratch: Path, seed: int) -> None:
         print(inputs, "simclr", search_hits(workspace, Folder.of(workspace, run).path, folder))
 
 
+def room_table(scan: Path) -> np.ndarray:
+    """Return x, y, z, r, g, b, the normal and the label of each point, as (N, 10).
+
+    The scans have no normals, so each is fitted to 16 neighbours, and faces the middle of the room.
+    """
+    room = read_shape(scan / f"{scan.name}_vh_clean_2.ply")
+    labels = read_shape(scan / f"{scan.name}_vh_clean_2.labels.ply").parts
+    near = room.points[KDTree(room.points).query(room.points, 16)[1]]
+    near -= near.mean(1, keepdims=True)
+    normals = np.linalg.eigh(near.mT @ near).eigenvectors[..., 0]
+    middle = (room.points.min(0) + room.points.max(0)) / 2
+    normals *= np.where(np.vecdot(normals, middle - room.points) < 0, -1, 1)[:, None]
+    return np.column_stack([room.points, room.colors, normals, labels])
+
+
+def measure_rooms(scratch: Path, scans: Path) -> None:
+    """Train on every second room and test on the others, both ways round."""
+    workspace, tables = (
+        Workspace.at(scratch / "workspace"),
+        [room_table(scan) for scan in sorted(scans.iterdir())],
+    )
+    for fold in range(2):
+        folder = scratch / f"rooms{fold}"
+        for number, table in enumerate(tables):
+            (place := folder / ("test" if number % 2 == fold else "train")).mkdir(parents=True, exist_ok=True)
+            np.savetxt(place / f"{number}.txt", table, "%.5g")
+        settings = PackSettings(up="z", cube=2, points=512, columns="x,y,z,r,g,b,nx,ny,nz,label")
+        print(pack(workspace, folder, folder.name, settings).info.splits)
+        for inputs in ("xyz", "xyz+rgb", "xyz+normals", "xyz+rgb+normals"):
+            values = {"task": "partseg", "dataset": folder.name, "rotate": "up", "unlabelled": 0}
+            run = pretrained(workspace, inputs=inputs, points=256)
+            record = evaluation.plan_evaluation(
+                workspace, run, values | {"train": {"steps": 300, "lr": 2e-3}}
+            )
+            metrics = evaluation.evaluate(workspace, record)["metrics"]
+            print(fold, inputs, f"{metrics['point_accuracy']:.3f} {metrics['miou']:.3f}")
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "parts":
         measure_parts(Path(sys.argv[2]), seed=1)
+    else:
+        measure_rooms(Path(sys.argv[2]), Path(sys.argv[3]))

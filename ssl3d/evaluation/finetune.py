@@ -20,6 +20,7 @@ from ssl3d.evaluation.task import USUAL_POINTS, Evaluation, Result
 from ssl3d.geometry import Rotation
 from ssl3d.models import ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
+from ssl3d.pretexts.base import orientation_card
 from ssl3d.runs.shape_scores import ShapeScores
 
 RECIPE = {"epochs": 300, "batch_size": 32, "lr": 5e-4, "warmup": 10 / 300, "clip": 10.0}
@@ -115,7 +116,7 @@ class Finetune(ProtocolTask):
         return ModelCard(
             evaluation.model.card.encoder,
             evaluation.points,
-            {"kind": "classifier", **head},
+            {"kind": "classifier", **head, **orientation_card(self.rotate)},
             evaluation.dataset.info.up,
         )
 

@@ -23,6 +23,7 @@ from ssl3d.geometry import Rotation
 from ssl3d.layers import micro_batch_sum
 from ssl3d.models import Model, ModelCard, open_model, save_model
 from ssl3d.pretexts import Objective, Scalars, augment
+from ssl3d.pretexts.base import orientation_card
 from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable
 
@@ -158,6 +159,7 @@ class PartSegmentation(ProtocolTask):
 
         head = {"kind": "segmenter", "decoder_width": segmenter.decoder.width}
         head |= {"classes": evaluation.classes, "class_parts": class_parts, **evaluation.dataset.info.cut}
+        head |= orientation_card(self.rotate)
         card = ModelCard(evaluation.model.card.encoder, evaluation.points, head, evaluation.dataset.info.up)
         evaluation.world.on_main(
             lambda: save_model(evaluation.folder.model, card, dict(segmenter.named_children()))

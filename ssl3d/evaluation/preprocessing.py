@@ -8,8 +8,10 @@ from torch import Tensor
 from ssl3d.core.fields import GEOMETRY
 from ssl3d.data import Batch
 from ssl3d.encoders import Channels
-from ssl3d.geometry import farthest_points, take
+from ssl3d.geometry import farthest_points, principal_axes, take
 from ssl3d.models import ModelCard
+
+_ALIGNED_BY = 4096
 
 
 @dataclass(frozen=True)
@@ -23,21 +25,38 @@ class Preprocessing:
     inputs: str = "xyz"
     withheld: tuple[str, ...] = ()
     """Fields that the network must predict. It gets zeros for them, so a cloud need not have them."""
+    aligned_by: int | None = None
+    """Turn each cloud onto the principal axes of this many of its points."""
 
     @classmethod
     def of(cls, card: ModelCard) -> "Preprocessing":
         head = card.head
         return cls(card.points, head.get("farthest_of"), head.get("normalised", True), card.encoder.inputs)
 
+    @classmethod
+    def for_features(cls, card: ModelCard) -> "Preprocessing":
+        """Return the view of `embed` and `search`.
+
+        A network that was trained on any orientation still gives turned copies different features. So its
+        clouds are aligned first, which costs it nothing.
+        """
+        view = cls.of(card)
+        return (
+            replace(view, aligned_by=max(view.needs, _ALIGNED_BY))
+            if card.head.get("rotate") == "any"
+            else view
+        )
+
     def within(self, stored: int) -> "Preprocessing":
         """Return the same view for clouds that have only `stored` points."""
         among = self.farthest_of and min(self.farthest_of, stored)
-        return replace(self, points=min(self.points, stored), farthest_of=among)
+        aligned_by = self.aligned_by and min(self.aligned_by, stored)
+        return replace(self, points=min(self.points, stored), farthest_of=among, aligned_by=aligned_by)
 
     @property
     def needs(self) -> int:
         """Points in each cloud that `apply` is given."""
-        return self.farthest_of or self.points
+        return self.aligned_by or self.farthest_of or self.points
 
     @property
     def channels(self) -> Channels:
@@ -54,12 +73,19 @@ class Preprocessing:
 
     def apply(self, batch: Batch, device: torch.device) -> Tensor:
         """Return the batch's clouds (B, points, C) as the network sees them, on the CPU."""
-        clouds = self.channels.join(batch, self.withheld)
+        channels, count = self.channels, self.farthest_of or self.points
+        clouds = channels.join(batch, self.withheld)[:, :count]
         if self.farthest_of:
-            clouds = take(clouds, farthest_points(batch["points"].to(device).float(), self.points).cpu())
-        if self.normalised:
-            return clouds
-        return self.channels.changed(clouds, position=lambda points: denormalised(points, batch).float())
+            chosen = farthest_points(batch["points"][:, :count].to(device).float(), self.points)
+            clouds = take(clouds, chosen.cpu())
+        if not self.normalised:
+            clouds = channels.changed(clouds, position=lambda points: denormalised(points, batch).float())
+        if self.aligned_by:
+            axes = principal_axes(batch["points"])
+            clouds = channels.changed(
+                clouds.float(), position=lambda x: x @ axes, direction=lambda x: x @ axes
+            )
+        return clouds
 
 
 def denormalised(points: Tensor, batch: Batch) -> Tensor:

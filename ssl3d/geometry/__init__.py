@@ -5,7 +5,7 @@ from ssl3d.geometry.chamfer import chamfer
 from ssl3d.geometry.grouping import Patches, interpolate, make_patches, take, xyz
 from ssl3d.geometry.neighbours import ball_neighbours, nearest_neighbours
 from ssl3d.geometry.normalise import normalise
-from ssl3d.geometry.rotation import ANGLES, Rotation, turned
+from ssl3d.geometry.rotation import ANGLES, Rotation, principal_axes, turned
 from ssl3d.geometry.sampling import farthest_points, random_indices
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "make_patches",
     "nearest_neighbours",
     "normalise",
+    "principal_axes",
     "random_indices",
     "take",
     "triton_fault",

@@ -1,4 +1,4 @@
-"""Random turns: none, about the up axis, or to any orientation."""
+"""Turning clouds: at random, or onto their own principal axes."""
 
 import math
 from typing import Literal
@@ -25,6 +25,20 @@ def turned(vectors: Tensor, angles: Tensor) -> Tensor:
         y, z = _in_plane(y, z, cos, (1 - cos * cos).sqrt())
         x, z = _in_plane(x, z, others[1].cos(), others[1].sin())
     return torch.cat([x, y, z], -1)
+
+
+def principal_axes(points: Tensor) -> Tensor:
+    """Return rotations (B, 3, 3) such that `points @ rotation` is the same however `points` (B, N, 3) lay.
+
+    The widest spread comes to lie along Z. An axis points to where the cloud is skewed, except the least
+    skewed one, which keeps the cloud from being mirrored.
+    """
+    centred = points.double() - points.double().mean(1, keepdim=True)
+    axes = torch.linalg.eigh(centred.mT @ centred).eigenvectors
+    skew = (centred @ axes).pow(3).sum(1, keepdim=True)
+    axes = torch.where(skew < 0, -axes, axes)
+    least = torch.arange(3, device=points.device) == skew.abs().argmin(-1, keepdim=True)
+    return torch.where(least & (axes.det() < 0)[:, None, None], -axes, axes).float()
 
 
 def _in_plane(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

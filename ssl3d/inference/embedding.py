@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +49,7 @@ def embed(
     Their `up` axis is x, y or z: by default the one that the model's training files were packed with.
     """
     opened, path = open_model(model, workspace), Path(out) if out else None
-    view = Preprocessing.of(opened.card)
+    view = Preprocessing.for_features(opened.card)
     inputs = Inputs(
         shapes, view, up_axis(up, opened.card.up), skip_bad, [Workspace.at(workspace).root, path], columns
     )
@@ -95,7 +95,8 @@ def _embed_points(model: Model, inputs: Inputs, scratch_folder: Path | None) -> 
                 encoding = encoder(points)
                 pooled.append(finite(encoding.pooled).cpu().numpy())
                 file.write(finite(encoding.at(points)).cpu().numpy().tobytes())
-            upright = denormalised(xyz(clouds), batch) if view.normalised else xyz(clouds).double()
+            sampled = xyz(replace(view, aligned_by=None).apply(batch, device) if view.aligned_by else clouds)
+            upright = denormalised(sampled, batch) if view.normalised else sampled.double()
             places.append(upright.numpy() @ to_y_up.T)
         file.flush()
         point_features = np.memmap(file, np.float32, "c").reshape(len(names), view.points, -1)

@@ -40,7 +40,7 @@ def search(
     in_folder = _is_folder(workspace, within)
     data = None if in_folder else describe(workspace, str(within))
     opened = open_model(model, workspace)
-    view = Preprocessing.of(opened.card)
+    view = Preprocessing.for_features(opened.card)
     if data:
         if absent := view.channels.lacking(data.fields):
             raise BadInput(

@@ -96,8 +96,13 @@ class Pretext(Objective):
         return {"encoder": self.encoder}
 
     def head_card(self) -> dict[str, Any]:
-        """Describe the kept modules other than the encoder."""
-        return {}
+        """Describe the kept modules other than the encoder, and whether they know any orientation."""
+        return orientation_card(getattr(self.settings, "rotate", "none"))
+
+
+def orientation_card(rotate: str) -> dict[str, Any]:
+    """Return what a model's card says of a training whose views were turned like this."""
+    return {"rotate": rotate} if rotate == "any" else {}
 
 
 def scalars_of(loss: Tensor, encoding: Encoding, **more: Tensor) -> Scalars:

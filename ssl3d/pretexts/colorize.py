@@ -121,4 +121,4 @@ class Colorize(Pretext):
         return {"encoder": self.encoder, "decoder": self.decoder, "head": self.head}
 
     def head_card(self) -> dict[str, Any]:
-        return {"kind": "colorizer", "decoder_width": self.decoder.width}
+        return super().head_card() | {"kind": "colorizer", "decoder_width": self.decoder.width}
