@@ -17,7 +17,6 @@ import ssl3d
 from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import GENERATORS, RankSlice, describe, open_dataset, open_source
-from ssl3d.data.generated import GeneratedSet
 from ssl3d.encoders import ENCODERS, Channels, EncoderSettings, build_encoder
 from ssl3d.evaluation.shapes import Shapes
 from ssl3d.geometry import Patches, nearest_neighbours, take
@@ -195,9 +194,7 @@ def test_released_shards_give_normals_unless_they_cannot_be_drawn_again(tmp_path
     stream = source.batches(RankSlice(0, 4), {"points", "normals"})
     assert next(stream)[0]["normals"].shape == (4, 64, 3)
     stream.close()
-    block = GeneratedSet.block
-    monkeypatch.setattr(GeneratedSet, "block", lambda self, _, *rest: block(self, "test", *rest))
-    monkeypatch.setattr(GeneratedSet, "splits", describe(workspace, "generated").splits | {"test": 10**6})
+    monkeypatch.setattr("ssl3d.data.generated.derive_seed", lambda *_: 1)
     with pytest.raises(Damaged, match="generate it again"):
         open_dataset(workspace, "generated").read("train", ["normals"])
 
@@ -249,7 +246,7 @@ def test_sizes_are_told_apart_in_any_pose_by_an_exported_model(cli, scans, tmp_p
 
     random = np.random.default_rng(1)
     cloud = wedge(random, 6)
-    posed = Rotation.random(rng=random).apply(cloud) + [4e5, -3e3, 70]
+    posed = Rotation.random(rng=random).apply(cloud) + np.array([4e5, -3e3, 70])
     assert [x.label for x in ssl3d.predict(model, [posed, 2 * posed])] == ["m6", "m12"]
     upright, turned, larger = ssl3d.embed(model, [cloud, posed, 2 * cloud]).features
     assert np.linalg.norm(turned - upright) < 0.1 * np.linalg.norm(larger - upright)
