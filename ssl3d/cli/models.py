@@ -1,4 +1,4 @@
-"""`ssl3d export` and `ssl3d import`."""
+"""`ssl3d export`, `register` and `import`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -20,15 +20,38 @@ def export(
     model: Model,
     out: Out,
     format: Annotated[
-        Literal["safetensors", "point-mae"],
-        typer.Option(help="point-mae is a checkpoint for Point-MAE's fine-tuning code."),
+        Literal["safetensors", "point-mae", "mlflow"],
+        typer.Option(help="point-mae is for Point-MAE's fine-tuning code, and mlflow for mlflow.pyfunc."),
     ] = "safetensors",
 ) -> Reply:
     """Write a model's weights with the settings that they need."""
     from ssl3d.models import export_model, export_point_mae, open_model
 
     write = export_point_mae if format == "point-mae" else export_model
+    if format == "mlflow":
+        from ssl3d.tracking import export_mlflow
+
+        write = export_mlflow
     return _written(write(open_model(model, workspace), out.expanduser().resolve()))
+
+
+@app.command()
+@command
+def register(
+    workspace: Workspace,
+    run: Annotated[str, typer.Argument(help="A run's id, a prefix of it, or its Run ID in MLflow.")],
+    name: Annotated[str | None, typer.Option(help="Default: encoder-pretext-dataset.")] = None,
+) -> Reply:
+    """Copy a run's encoder into MLflow's model registry."""
+    from ssl3d import tracking
+
+    registered = tracking.register(workspace, run, name)
+    shown = [
+        f"Registered {registered.model_uri}. Load it with:",
+        f"  mlflow.set_tracking_uri({registered.tracking_uri!r})",
+        f"  mlflow.pyfunc.load_model({registered.model_uri!r}).predict(clouds)",
+    ]
+    return Reply(registered._asdict(), shown)
 
 
 @app.command("import")

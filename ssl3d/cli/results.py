@@ -36,17 +36,15 @@ def ui(
     ] = None,
     every: Annotated[float, typer.Option(min=0.1, help="Seconds between syncs.")] = 15,
 ) -> Reply:
-    """Serve MLflow on this machine, and keep it up to date until Ctrl-C."""
+    """Serve a ranking of the runs and MLflow, and keep them up to date until Ctrl-C."""
     from ssl3d import tracking
 
     port = tracking.serve(workspace, port)
     synced = tracking.sync(workspace)
-    url = f"http://127.0.0.1:{port}" if port else synced.tracking_uri.rstrip("/")
-    pages = {name: f"{url}/{page}" for name, page in synced.pages.items()}
-    tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{socket.gethostname()}" if port else None
-    shown = [f"MLflow is at {url}", *(f"  {name}: {page}" for name, page in pages.items())]
-    if tunnel:
-        shown += ["From another computer, open a tunnel first:", f"  {tunnel}"]
+    url = f"http://127.0.0.1:{port}"
+    pages = {name: url + tracking.ranking_path(number) for name, number in synced.experiments.items()}
+    tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{socket.gethostname()}"
+    shown = [f"The runs are ranked at {url}", "From another computer, open a tunnel first:", f"  {tunnel}"]
 
     def keep_current() -> None:
         with suppress(KeyboardInterrupt):

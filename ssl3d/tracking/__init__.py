@@ -1,4 +1,12 @@
-"""MLflow as a view of the run folders. Jobs never talk to it: `sync` replays their files. No torch."""
+"""MLflow as a view of the run folders. Jobs never talk to it: `sync` replays their files. No torch.
+
+syncing       the order of a sync: it opens the `store`, and gives the `studies` their `experiments`
+ledger        which runs have changed since they were sent
+content       what one run's folder has to show, with its `pictures`
+mirror        sends that content to one MLflow run, and respects the user's `edits`
+serving       `ssl3d ui`: the `ranking` in front of MLflow's server, for this user alone (`access`)
+registry      an encoder as an MLflow model
+"""
 
 import os
 
@@ -8,13 +16,14 @@ os.environ.update(
     DO_NOT_TRACK="true",
     MLFLOW_DISABLE_AGENT_HINT="true",
     MLFLOW_MODEL_CATALOG_URI="",
-    MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true",  # that URL holds the credentials
+    MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true",  # That URL holds the credentials.
 )
-# By default one call waits four minutes for a dead server. The next sync is our retry.
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # `retrying.py` does that.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 
+from ssl3d.tracking.ranking import ranking_path
+from ssl3d.tracking.registry import export_mlflow, register
 from ssl3d.tracking.serving import keep_current, serve
 from ssl3d.tracking.syncing import Synced, sync
 
-__all__ = ["Synced", "keep_current", "serve", "sync"]
+__all__ = ["Synced", "export_mlflow", "keep_current", "ranking_path", "register", "serve", "sync"]

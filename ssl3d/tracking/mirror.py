@@ -1,135 +1,85 @@
-"""One run and its evaluations as one MLflow run.
+"""Sending the content of one run to its MLflow run.
 
-Hidden tags tell how much of each folder has been sent. They are written last, and MLflow ignores a point
-that it has, so a sync may be cut off anywhere. A resumed run repeats some steps, whose first values stay.
-MLflow can neither change a parameter nor forget a metric, so once the files contradict what was sent, as
-after `--rerun`, the MLflow run is replaced.
+Hidden tags tell how much has been sent. They are written last, and MLflow ignores a point that it has, so a
+sync may be cut off anywhere. A resumed run repeats some steps, whose first values stay. MLflow can neither
+change a parameter nor forget a metric, so a run that the files contradict, as after `--rerun`, is replaced.
 """
 
 import json
-from dataclasses import dataclass
-from typing import Any
+import math
 
-from mlflow.entities import Metric, Param, Run, RunTag
-from mlflow.exceptions import MlflowException
+from mlflow.entities import Metric, Param, Run
 
-from ssl3d.core.notation import flatten
-from ssl3d.runs.ablations import ListedRun
-from ssl3d.tracking.histories import Extent, History, key_for
+from ssl3d.tracking import tags
+from ssl3d.tracking.content import Content, Extent
+from ssl3d.tracking.edits import edits_of, set_tags, tag_changes, with_hashes
+from ssl3d.tracking.pictures import Artifact
 from ssl3d.tracking.store import Store
 
-ID, OWNER, STAMP = "ssl3d.id", "mlflow.ssl3d.owner", "mlflow.ssl3d.stamp"
-_NAME, _SENT = "mlflow.runName", "mlflow.ssl3d.sent."
-_STATUS = {"done": "FINISHED", "failed": "FAILED", "running": "RUNNING"}
+
+def create_run(store: Store, experiment_id: str, content: Content) -> Run:
+    origins = {tag: json.dumps(Extent(history.extent.origin)) for tag, history in content.histories.items()}
+    return store.client.create_run(experiment_id, content.began, with_hashes(content.tags | origins))
 
 
-@dataclass(frozen=True)
-class Mirror:
-    store: Store
-    experiment_id: str
-    most_points: int
-    """The most points of one curve that one sync sends."""
-
-    def update(
-        self, known: str | None, listed: ListedRun, histories: list[History], stamp: str
-    ) -> tuple[str, bool]:
-        """Return the id of the MLflow run that now shows `histories`, and whether it had to change."""
-        client, own = self.store.client, histories[0]
-        values = listed.axes | flatten(own.outcome.record.settings)
-        parameters = {key_for(key): _text(value) for key, value in values.items()}
-        extents = {
-            _tag_of(history): history.extent({} if history.evaluation else parameters)
-            for history in histories
-        }
-        names = {_NAME: listed.name or own.outcome.record.name, ID: listed.id, OWNER: self.store.owner}
-
-        run = self._fetch(known)
-        if not run or _is_contradicted(run, extents):
-            run = self._create(names, own.times()[0], replacing=run)
-        for tag, sent in _sent(run).items():  # a log is rewound when its run resumes
-            extents[tag] = extents[tag]._replace(step=max(sent.step, extents[tag].step))
-        run_id, had = run.info.run_id, run.data.tags
-        tags = names | _labels(histories) | {tag: json.dumps(extent) for tag, extent in extents.items()}
-        obsolete = [tag for tag in had if tag.startswith("ssl3d.") and tag not in tags]
-        has_changed = bool(obsolete) or not tags.items() <= had.items()
-        if has_changed:
-            self._send(run, histories, parameters)
-        for tag in obsolete:
-            client.delete_tag(run_id, tag)
-        new = [RunTag(tag, value) for tag, value in (tags | {STAMP: stamp}).items() if had.get(tag) != value]
-        client.log_batch(run_id, tags=new, synchronous=True)
-        return run_id, has_changed
-
-    def remove(self, run_id: str | None) -> None:
-        if run := self._fetch(run_id):
-            self.store.client.delete_run(run.info.run_id)
-
-    def _send(self, run: Run, histories: list[History], parameters: dict[str, str]) -> None:
-        client, run_id, extents = self.store.client, run.info.run_id, _sent(run)
-        points, latest = [], []
-        for history in histories:
-            sent = extents.get(_tag_of(history), Extent())
-            for *earlier, last in history.curves(sent.step, self.most_points):
-                points += earlier
-                latest.append(Metric(*last))
-            if history.outcome.result and not sent.result:
-                latest += [
-                    Metric(key, score, history.times()[1], 0) for key, score in history.scores().items()
-                ]
-                for picture in sorted(history.outcome.folder.pictures.glob("*.png")):
-                    client.log_artifact(run_id, picture, history.evaluation)
-        self.store.add_history(run_id, points)
-        new = [Param(key, value) for key, value in parameters.items() if key not in run.data.params]
-        client.log_batch(run_id, latest, new, synchronous=True)
-        client.set_terminated(
-            run_id, _STATUS.get(histories[0].outcome.state, "SCHEDULED"), histories[0].times()[1]
-        )
-
-    def _fetch(self, run_id: str | None) -> Run | None:
-        """Return the MLflow run, or None if there is none or a user has deleted it."""
-        try:
-            run = self.store.client.get_run(run_id) if run_id else None
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        return run if run and run.info.lifecycle_stage == "active" else None
-
-    def _create(self, tags: dict[str, str], began: int, replacing: Run | None) -> Run:
-        """Users' own tags and notes pass on to the new run."""
-        if replacing:
-            tags = {tag: value for tag, value in replacing.data.tags.items() if "ssl3d." not in tag} | tags
-            self.store.client.delete_run(replacing.info.run_id)
-        return self.store.client.create_run(self.experiment_id, began, tags)
+def is_contradicted(run: Run, content: Content) -> bool:
+    """Tell whether the MLflow run shows a parameter or a number that the files no longer hold."""
+    parameters, metrics = run.data.params, run.data.metrics
+    if any(parameters.get(key, value) != value for key, value in content.parameters.items()):
+        return True
+    for tag, sent in _sent(run, content).items():
+        if not (history := content.histories.get(tag)) or not sent.grows_into(history.extent):
+            return True
+        # An evaluation gets another name once it is outdated.
+        is_renamed = sent.result and history.scores and not history.scores.keys() & metrics.keys()
+        if is_renamed or not all(math.isclose(metrics.get(key, x), x) for key, x in history.scores.items()):
+            return True
+    return False
 
 
-def _tag_of(history: History) -> str:
-    return _SENT + history.outcome.folder.path.name
+def update_run(store: Store, run: Run, content: Content, budget: int) -> bool:
+    """Send what the run lacks, but for its pictures, with about `budget` points. Tell whether it changed."""
+    client, mlflow_id, sent = store.client, run.info.run_id, _sent(run, content)
+    metrics, extents = list(content.points(sent, budget)), {}
+    for tag, history in content.histories.items():
+        metrics += [
+            Metric(key, score, history.time, 0)
+            for key, score in history.scores.items()
+            if key not in run.data.metrics
+        ]
+        # A log is rewound when its run resumes.
+        step = max(history.extent.step, sent.get(tag, Extent()).step)
+        extents[tag] = json.dumps(history.extent._replace(step=step))
+    parameters = [Param(key, x) for key, x in content.parameters.items() if key not in run.data.params]
+    changes = tag_changes(run, content.tags | extents)
+    if not (metrics or parameters or changes or run.info.status != content.status):
+        return False
+    client.log_batch(mlflow_id, metrics, parameters, synchronous=True)
+    client.set_terminated(mlflow_id, content.status, content.pretraining.time)
+    set_tags(client, mlflow_id, changes)
+    return True
 
 
-def _sent(run: Run) -> dict[str, Extent]:
-    return {tag: Extent(*json.loads(text)) for tag, text in run.data.tags.items() if tag.startswith(_SENT)}
+def missing_pictures(run: Run, content: Content) -> list[Artifact]:
+    uploaded = run.data.tags.get(tags.PICTURES, "").split()
+    return [picture for picture in content.pictures if picture.hash not in uploaded]
 
 
-def _is_contradicted(run: Run, extents: dict[str, Extent]) -> bool:
-    return not all(tag in extents and sent.grows_into(extents[tag]) for tag, sent in _sent(run).items())
+def mark_abandoned(store: Store, run: Run) -> None:
+    """Say that a run's folder is gone. The run stays, since MLflow may hold its last trace."""
+    if run.info.status == "RUNNING":
+        store.client.set_terminated(run.info.run_id, "KILLED", run.info.end_time)
+    ours = {key: x for key, x in run.data.tags.items() if key not in edits_of(run) and key != tags.WEIGHTS}
+    set_tags(store.client, run.info.run_id, tag_changes(run, ours | {tags.STATE: "folder deleted"}))
 
 
-def _labels(histories: list[History]) -> dict[str, str]:
-    """Return the tags for what may change, and so cannot be a parameter."""
-    run = histories[0].outcome
-    failed = [history.outcome for history in histories if history.outcome.state == "failed"]
-    labels = {
-        "state": run.state,
-        "collapsed": run.result.get("collapsed"),
-        "failure": "; ".join(f"{outcome.record.name}: {outcome.cause}" for outcome in failed)[:2000] or None,
-        **{
-            key: run.environment.get(key)
-            for key in ("code", "hardware", "ranks", "torch", "rung", "slurm_job")
-        },
-    }
-    return {f"ssl3d.{key}": _text(value) for key, value in labels.items() if value is not None}
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def _sent(run: Run, content: Content) -> dict[str, Extent]:
+    sent = {tag: Extent(*json.loads(x)) for tag, x in run.data.tags.items() if tag.startswith(tags.SENT)}
+    if tags.WRITTEN not in run.data.tags:  # Version 0.1.0 hashed the parameters too, and an empty log.
+        own = next(iter(content.histories))
+        for tag, extent in list(sent.items()):
+            if extent.step < 0 or (tag == own and run.info.start_time == content.began):
+                sent[tag] = extent._replace(origin="")
+            if tag not in content.histories and extent.step < 0 and not extent.result:
+                del sent[tag]
+    return sent

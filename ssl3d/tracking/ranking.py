@@ -1,35 +1,67 @@
-"""A saved view of MLflow's run table, which by default shows no score and cuts every name short."""
+"""The front page of `ssl3d ui`: an experiment's runs in the order of a score, with links into MLflow.
 
-import json
-from collections.abc import Iterable
+MLflow's own table neither rounds, nor keeps its columns over a reload. The page is read from MLflow and not
+from the files, so that it shows what users have renamed and deleted.
+"""
 
-from mlflow import MlflowClient
-from mlflow.entities import Experiment
+from collections.abc import Mapping
+from typing import NamedTuple
 
-_KEY = "scores"
-_TAG = f"mlflow.sharedViewState.{_KEY}"
-_MOST_COLUMNS = 24  # a tag's length is limited
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from mlflow.entities import Run
+
+from ssl3d.tracking import tags
+from ssl3d.tracking.content import FLOOR, GAIN
+from ssl3d.tracking.experiments import Experiments
+from ssl3d.tracking.saved_view import VIEW_KEY, column_order
+from ssl3d.tracking.store import Store
+
+_TEMPLATES = Environment(loader=PackageLoader("ssl3d.tracking"), autoescape=True, undefined=StrictUndefined)
 
 
-def ranking_page(experiment: Experiment) -> str:
-    """Return the part of the ranking's link that follows the server's address."""
-    query = f"workflowType=machine_learning&viewStateShareKey={_KEY}"
-    return f"#/experiments/{experiment.experiment_id}/runs?{query}"
+class Column(NamedTuple):
+    key: str
+    evaluation: str
+    metric: str
+    floor: float | None
+    """The best score that any run's twin, `surfels` or an untrained run has."""
 
 
-def extend_ranking(
-    client: MlflowClient, experiment: Experiment, scores: Iterable[str], run_names: Iterable[str]
-) -> None:
-    """Add columns for `scores`. The first probe sorts the table."""
-    saved = experiment.tags.get(_TAG, "{}")
-    columns = {*json.loads(saved).get("selectedColumns", []), *(f"metrics.`{name}`" for name in scores)}
-    shown = sorted(columns, key=lambda column: ("/probe" not in column, column))[:_MOST_COLUMNS]
-    letters = {"attributes.`Run Name`": max([40, *map(len, run_names)])} | {x: len(x) - 6 for x in shown}
-    view = {
-        "selectedColumns": shown,
-        "columnOrder": list(letters),
-        "columnWidths": {column: 30 + 7 * count for column, count in letters.items()},
-        **({"orderByKey": shown[0], "orderByAsc": False} if shown else {}),
-    }
-    if json.dumps(view) != saved:
-        client.set_experiment_tag(experiment.experiment_id, _TAG, json.dumps(view))
+def ranking_path(experiment_id: str) -> str:
+    return f"/?experiment={experiment_id}"
+
+
+def ranking_page(store: Store, mlflow_url: str, query: Mapping[str, str]) -> str:
+    """Return the HTML for the query's `experiment`, by default the newest, sorted `by` a metric's key."""
+    experiments = Experiments(store).in_use()
+    asked = [x for x in experiments if x.experiment_id == query.get("experiment")]
+    experiment, runs = None, []
+    for experiment in asked or experiments:
+        if runs := list(store.search_runs([experiment.experiment_id])):
+            break
+    columns = _columns(runs)
+    by = query.get("by") or (columns[0].key if columns else "")
+    runs.sort(key=lambda run: (by not in run.data.metrics, -run.data.metrics.get(by, 0), run.info.run_name))
+    return _TEMPLATES.get_template("ranking.html").render(
+        experiments=sorted(experiments, key=lambda x: x.name),
+        experiment=experiment,
+        runs=runs,
+        columns=columns,
+        by=by,
+        has_several_users=len({run.data.tags.get(tags.USER) for run in runs}) > 1,
+        mlflow=mlflow_url,
+        tags=tags,
+        GAIN=GAIN,
+        VIEW_KEY=VIEW_KEY,
+        ranking_path=ranking_path,
+    )
+
+
+def _columns(runs: list[Run]) -> list[Column]:
+    columns = []
+    keys = {key for run in runs for key in run.data.tags.get(tags.HEADLINES, "").splitlines()}
+    for key in sorted(keys, key=column_order):
+        evaluation, _, metric = key.rpartition("/")
+        floors = [run.data.metrics[key + FLOOR] for run in runs if key + FLOOR in run.data.metrics]
+        columns.append(Column(key, evaluation, metric, max(floors, default=None)))
+    return columns

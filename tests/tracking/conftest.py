@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -31,16 +30,3 @@ def tracked(workspace, empty_store):
 
     runs.client = MlflowClient(f"sqlite:///{workspace.root}/mlflow/mlflow.db")
     return runs
-
-
-@pytest.fixture
-def start_ui(spawn, tracked):
-    def start(*words):
-        process = spawn("ui", "--port", 0, *words)
-        lines = []
-        while (line := process.stdout.readline()) not in ("}\n", ""):
-            lines.append(line)
-        assert line, process.stderr.read()
-        return process, json.loads("".join([*lines, line]))
-
-    return start

@@ -1,3 +1,4 @@
+import base64
 import os
 import shutil
 import sqlite3
@@ -11,7 +12,9 @@ import pytest
 from made_up import PNG, add_ablation, add_evaluation, add_run, finish, log_steps
 
 from ssl3d.core.workspace import Workspace
-from ssl3d.tracking import ledger, sync
+from ssl3d.runs import find_folder
+from ssl3d.runs.ablations import remove_study
+from ssl3d.tracking import sync
 
 NAME = "pointnet/mae/simpleshape-10k/0"
 SVM = "modelnet40/probe/svm_accuracy"
@@ -34,7 +37,7 @@ def everything(workspace):
 def test_a_run_carries_its_settings_curves_scores_and_pictures(workspace, tracked, cli):
     folder = add_run(workspace, collapsed=True)
     add_evaluation(folder, 0.9, picture=True)
-    log_steps(add_evaluation(folder, {"accuracy": 0.8}, "modelnet40/finetune"), [1, 2])
+    log_steps(add_evaluation(folder, {"accuracy": 0.8}, "modelnet40/finetune", picture=True), [1, 2])
     add_ablation(workspace, "study", [folder])
 
     assert cli("sync")["tracking_uri"] == tracked.client.tracking_uri
@@ -53,6 +56,8 @@ def test_a_run_carries_its_settings_curves_scores_and_pictures(workspace, tracke
     assert (run.info.status, run.data.tags["ssl3d.collapsed"]) == ("FINISHED", "true")
     picture = tracked.client.download_artifacts(run.info.run_id, "modelnet40/probe/tsne.png")
     assert Path(picture).read_bytes() == PNG
+    sheet = Path(tracked.client.download_artifacts(run.info.run_id, "trained.html")).read_text()
+    assert "modelnet40/finetune/tsne.png" in sheet and base64.b64encode(PNG).decode() in sheet
 
 
 def test_runs_follow_their_ablations(workspace, tracked):
@@ -67,7 +72,11 @@ def test_runs_follow_their_ablations(workspace, tracked):
 
     shutil.rmtree(own.path)
     sync(workspace)
-    assert NAME in tracked("second")
+    assert tracked("second")[NAME].data.tags["ssl3d.state"] == "folder deleted"
+
+    remove_study(workspace, "first")
+    sync(workspace)
+    assert [len(tracked(name)) for name in ("first", "second", "single runs")] == [0, 2, 0]
 
 
 def test_syncing_again_adds_nothing_even_without_the_ledger(workspace, tracked, monkeypatch):
@@ -77,9 +86,9 @@ def test_syncing_again_adds_nothing_even_without_the_ledger(workspace, tracked, 
     before = everything(workspace)
 
     with monkeypatch.context() as patch:
-        patch.setattr("ssl3d.tracking.syncing.read_histories", None)  # it must not even read them
+        patch.setattr("ssl3d.tracking.syncing.read_content", None)  # it must not even read them
         assert sync(workspace).updated == 0
-    monkeypatch.setattr(ledger, "PAGE", 2)
+    monkeypatch.setattr("ssl3d.tracking.store.RUNS_PER_PAGE", 2)
     for path in (workspace.root / "mlflow" / "sent").iterdir():
         path.write_text("{")
     assert sync(workspace).updated == 0
@@ -97,7 +106,7 @@ def test_a_run_is_followed_through_a_failure_and_a_resume(workspace, tracked):
     first = tracked()[NAME]
     assert first.info.status == "RUNNING"
     sync(workspace)
-    assert tracked()[NAME].info.status == "SCHEDULED"
+    assert tracked()[NAME].info.status == "KILLED"
 
     folder.write("failure", {"cause": "Out of memory."})
     sync(workspace)
@@ -145,13 +154,76 @@ def test_changed_settings_and_scores_are_shown_as_they_are_now(workspace, tracke
     assert history(tracked, tracked()[NAME], SVM) == [(0, 0.75)]
 
 
-def test_a_long_curve_is_thinned_but_keeps_its_ends(workspace):
-    from ssl3d.tracking.histories import read_histories
+def test_long_curves_are_thinned_but_keep_their_ends(workspace, tracked, monkeypatch):
+    monkeypatch.setattr("ssl3d.tracking.syncing.POINTS", 1000)
+    add_run(workspace, steps=1000)
+    sync(workspace)
+    loss, rate = ([step for step, _ in history(tracked, tracked()[NAME], key)] for key in ("loss", "lr"))
+    assert (loss[0], loss[-1]) == (rate[0], rate[-1]) == (1, 1000)
+    assert 10 <= len(rate) < len(loss) < 200
 
-    (part,) = read_histories(add_run(workspace, steps=1000), (), [])
-    steps = [point[3] for point in part.curves(after=10, most=100)[0]]
-    assert (steps[0], steps[-1]) == (11, 1000)
-    assert len(set(steps)) == 100
+
+def test_a_failed_evaluation_fails_the_run_until_it_is_repeated(workspace, tracked):
+    evaluation = add_evaluation(add_run(workspace), None)
+    evaluation.write("failure", {"cause": "Out of memory."})
+    sync(workspace)
+    failed = tracked()[NAME]
+    assert (failed.info.status, failed.data.tags["ssl3d.state"]) == ("FAILED", "done")
+    assert failed.data.tags["ssl3d.failure"] == "modelnet40/probe: Out of memory."
+
+    evaluation.forget_failure()
+    finish(evaluation, {"svm_accuracy": 0.9})
+    sync(workspace)
+    assert (tracked()[NAME].info.status, tracked()[NAME].info.run_id) == ("FINISHED", failed.info.run_id)
+
+
+def test_names_show_what_sets_runs_apart(workspace, tracked):
+    add_run(workspace)
+    sync(workspace)
+    first = tracked()[NAME]
+    add_run(workspace, hashed={"train.lr": 0.01})
+    sync(workspace)
+    assert set(tracked()) == {f"{NAME} train.lr=0.001", f"{NAME} train.lr=0.01"}
+    assert tracked()[f"{NAME} train.lr=0.001"].info.run_id == first.info.run_id
+
+
+def test_a_run_has_its_gains_its_floor_and_the_right_control(workspace, tracked):
+    gain, run = "modelnet40/finetune/accuracy_gain", add_run(workspace)
+    add_evaluation(run, 0.9, baselines={"twin": {"svm_accuracy": 0.5}, "surfels": {"svm_accuracy": 0.7}})
+    add_evaluation(run, {"accuracy": 0.8}, "modelnet40/finetune")
+    for wrong in ({"seed": 1}, {"hashed": {"encoder.width": 32}}):
+        add_evaluation(add_run(workspace, "none", **wrong), {"accuracy": 0.1}, "modelnet40/finetune")
+    sync(workspace)
+    metrics = tracked()[NAME].data.metrics
+    assert (metrics[f"{SVM}_gain"], metrics[f"{SVM}_floor"], gain in metrics) == (0.4, 0.7, False)
+
+    control = add_run(workspace, "none")
+    for scratch in (0.75, 0.5):
+        add_evaluation(control, {"accuracy": scratch}, "modelnet40/finetune")
+        sync(workspace)
+        assert history(tracked, tracked()[NAME], gain) == [(0, 0.8 - scratch)]
+    assert control.path.name in tracked()[NAME].data.tags["ssl3d.control"]
+
+
+def test_a_score_on_earlier_data_moves_to_a_key_of_its_own(workspace, tracked):
+    manifest = workspace.datasets / "modelnet40" / "manifest.json"
+    manifest.parent.mkdir(parents=True)
+    add_evaluation(add_run(workspace), 0.9, fingerprint="aaaaaa")
+    for packed, key in (("aaaaaa", SVM), ("bbbbbb", "modelnet40/probe earlier data aaaaaa/svm_accuracy")):
+        manifest.write_text(f'{{"format": 1, "fingerprint": "{packed}"}}')
+        sync(workspace)
+        assert [key for key in tracked()[NAME].data.metrics if key.endswith("svm_accuracy")] == [key]
+
+
+def test_commands_take_the_run_id_even_of_a_run_that_has_changed_experiment(workspace, tracked, cli):
+    folder = add_run(workspace)
+    sync(workspace)
+    first = tracked()[NAME].info.run_id
+    add_ablation(workspace, "study", [folder])
+    sync(workspace)
+    assert find_folder(workspace, first) == folder
+    assert cli("logs", tracked("study")[NAME].info.run_id)["id"] == folder.path.name
+    assert "0" * 32 in cli("logs", "0" * 32, status=2)
 
 
 def test_names_that_mlflow_refuses_are_kept_apart(workspace, tracked):
@@ -207,27 +279,40 @@ def test_a_mistyped_workspace_is_not_created(workspace, cli):
     assert not workspace.root.exists()
 
 
-def test_pictures_follow_a_moved_workspace(workspace, tracked, tmp_path):
+def test_runs_follow_a_moved_workspace_with_all_that_users_did(workspace, tracked, tmp_path):
     from mlflow import MlflowClient
 
     add_evaluation(add_run(workspace), 0.9, picture=True)
+    add_run(workspace, "byol")
     sync(workspace)
-    moved = Workspace.at(workspace.root.rename(tmp_path / "100%20 é? #2"))
-    add_evaluation(add_run(moved, seed=1), 0.9, picture=True)
-    synced = sync(moved)
+    kept, deleted = tracked()[NAME].info, tracked()[NAME.replace("mae", "byol")].info
+    tracked.client.set_tag(kept.run_id, "verdict", "promising")
+    tracked.client.log_text(kept.run_id, "mine", "notes.txt")
+    tracked.client.delete_run(deleted.run_id)
+    tracked.client.rename_experiment(kept.experiment_id, "mine")
 
-    assert synced.updated == 1
-    assert [path.name for path in tmp_path.iterdir()] == [moved.root.name]
-    assert len(list(moved.root.glob("mlflow/artifacts/*/artifacts/modelnet40/probe/tsne.png"))) == 2
-    runs = MlflowClient(synced.tracking_uri).search_runs(["1"])
-    assert [x.info.artifact_uri.startswith(moved.root.as_uri()) for x in runs] == [True, True]
+    root = workspace.root
+    for seed, place in enumerate([tmp_path / "100%20 é? #2", root], start=1):  # It moves away, and back.
+        workspace = Workspace.at(workspace.root.rename(place))
+        add_evaluation(add_run(workspace, seed=seed), 0.9, picture=True)
+        client = MlflowClient(sync(workspace).tracking_uri)
+        assert list(tmp_path.iterdir()) == [place]
+        runs = client.search_runs(
+            [x.experiment_id for x in client.search_experiments()], order_by=["run_name"]
+        )
+        assert [client.get_experiment(x.info.experiment_id).name for x in runs] == ["mine"] * (seed + 1)
+        for run in runs:
+            assert client.list_artifacts(run.info.run_id, "modelnet40/probe")[0].file_size == len(PNG)
+        assert runs[0].data.tags["verdict"] == "promising"
+        assert "notes.txt" in [x.path for x in client.list_artifacts(runs[0].info.run_id)]
 
 
 def test_killed_and_simultaneous_syncs_end_in_one_whole_copy(workspace, spawn):
     for seed in range(12):
         add_evaluation(add_run(workspace, seed=seed), 0.9, picture=True)
     store = workspace.root / "mlflow"
-    for sign in (".writer/*/.*.partial", "artifacts/*"):  # while it creates the tables, and among the runs
+    # It is killed while it creates the tables, among the runs, and among the pictures.
+    for sign in (".writer/*/.*.partial", "sent/*.json", "artifacts/*"):
         process = spawn("sync")
         while not any(path.stat().st_size for path in store.glob(sign)):
             assert process.poll() is None, process.stderr.read()

@@ -1,46 +1,82 @@
+"""`ssl3d ui` as a process of its own, seen through a real browser."""
+
 import json
 import os
 import shutil
 import signal
 import socket
+import stat
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import psutil
 import pytest
-from made_up import add_ablation, add_evaluation, add_run, log_steps
+from made_up import add_ablation, add_evaluation, add_run
+from mlflow import MlflowClient
 
+from ssl3d.core.locks import locked
 from ssl3d.core.workspace import Workspace
-from ssl3d.tracking import access, serving, sync
+from ssl3d.tracking import access, serving
+from ssl3d.tracking.saved_view import SAVED_VIEW
 
+pytestmark = pytest.mark.xdist_group("mlflow-ui")
 NAME = "pointnet/mae/simpleshape-10k/0"
-SVM = "modelnet40/probe/svm_accuracy"
-CREDENTIALS = "ada:hunter2%21"
 
 
-def test_ui_keeps_current_on_loopback_and_ends_on_ctrl_c(workspace, tracked, start_ui):
-    folder = add_run(workspace, done=False)
-    process, reply = start_ui("--every", 0.2)
-    port = urlsplit(reply["url"]).port
-    assert reply["tunnel"].startswith(f"ssh -N -L {port}:127.0.0.1:{port} ")
-    server = psutil.Process(process.pid)
-    assert [x.laddr.ip for x in server.net_connections() if x.status == "LISTEN"] == ["127.0.0.1"]
-    assert json.load(urlopen(f"{reply['url']}/ajax-api/3.0/mlflow/ui-telemetry"))["disable_ui_telemetry"]
-    with pytest.raises(HTTPError, match="403"):
-        urlopen(Request(reply["url"], headers={"Host": "elsewhere.example"}))
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory, empty_store):
+    """One `ssl3d ui` for all tests, started before there is any run. Ctrl-C must end all of it."""
+    workspace = Workspace.at(tmp_path_factory.mktemp("espacio ñ"))
+    shutil.copytree(empty_store, workspace.root / "mlflow")
+    line = [sys.executable, "-m", "ssl3d", "ui", "--port", "0", "--every", "1", "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*line, "--workspace", workspace.root], **pipes) as process:
+        try:
+            answer = "".join(iter(lambda: process.stdout.readline() or "}\n", "}\n"))
+            assert answer, process.stderr.read()
+            reply, own = json.loads(answer + "}"), psutil.Process(process.pid)
+            family = [own, *own.children(recursive=True)]
+            (address,) = {Path(x.laddr) for p in family for x in p.net_connections("unix") if x.laddr}
+            yield SimpleNamespace(**reply, workspace=workspace, family=family, address=address)
+            process.send_signal(signal.SIGINT)
+            assert (*process.communicate(timeout=300), process.returncode) == ("", "", 0)
+        finally:
+            process.kill()
+    until(lambda: not any(map(is_alive, family)) and not address.parent.exists())
 
-    log_steps(folder, [4])
-    deadline = time.monotonic() + 120
-    while tracked()[NAME].data.metrics["loss"] != 1 / 4:
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.2)
 
-    assert server.children() == []
-    process.send_signal(signal.SIGINT)
-    assert (*process.communicate(timeout=60), process.returncode) == ("", "", 0)
+
+def test_ui_has_one_door_which_is_on_the_loopback(ui):
+    port = urlsplit(ui.url).port
+    assert ui.tunnel.startswith(f"ssh -N -L {port}:127.0.0.1:{port} ")
+    listening = [x.laddr for process in ui.family for x in process.net_connections() if x.status == "LISTEN"]
+    assert listening == [("127.0.0.1", port)]
+    assert stat.S_IMODE(ui.address.parent.stat().st_mode) == 0o700
+    assert json.load(urlopen(f"{ui.url}/ajax-api/3.0/mlflow/ui-telemetry"))["disable_ui_telemetry"]
+    assert MlflowClient(ui.url).get_experiment("0").name == "Default"
+    for path in ("/", "/mlflow/"):
+        with pytest.raises(HTTPError, match="403"):
+            urlopen(Request(ui.url + path, headers={"Host": "elsewhere.example"}))
 
 
 def test_the_owner_of_a_connection_is_read_from_the_kernels_table(tmp_path, monkeypatch):
@@ -57,12 +93,13 @@ def test_the_owner_of_a_connection_is_read_from_the_kernels_table(tmp_path, monk
     assert [access.is_another_user(port, 5000) for port in (1, 2, 3, 4)] == [False, True, True, True]
 
 
-def test_another_user_is_turned_away(monkeypatch):
+@pytest.mark.parametrize("path", ["/", "/mlflow/", "/api/2.0/mlflow/runs/search"])
+def test_another_user_is_turned_away(monkeypatch, path):
     monkeypatch.setattr(serving, "is_another_user", lambda *_: True)
     with serving._bind(0) as server:
         threading.Thread(target=server.handle_request).start()
         with pytest.raises(HTTPError, match="another user"):
-            urlopen(f"http://127.0.0.1:{server.server_port}")
+            urlopen(f"http://127.0.0.1:{server.server_address[1]}{path}")
 
 
 def test_a_port_in_use_is_refused(tracked, cli):
@@ -70,80 +107,78 @@ def test_a_port_in_use_is_refused(tracked, cli):
         assert "--port" in cli("ui", "--port", taken.getsockname()[1], status=2)
 
 
-def test_two_workspaces_share_a_server_and_show_no_credentials(
-    tracked, start_ui, tmp_path, monkeypatch, capfd
-):
-    url = start_ui("--every", 1000)[1]["url"]
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", url.replace("//", f"//{CREDENTIALS}@"))
-    colleagues = [Workspace.at(tmp_path / name) for name in ("ada", "grace")]
-    for workspace, steps in zip(colleagues, (3, 400), strict=True):  # 400 need several batches
-        add_evaluation(add_run(workspace, steps=steps), 0.9)
-        synced = sync(workspace)
-        assert (synced.tracking_uri, synced.updated) == (url, 1)
-    shutil.rmtree(colleagues[0].root / "mlflow")
-    assert sync(colleagues[0]).updated == 0
-
-    runs = tracked.client.search_runs(["1"], f"metrics.`{SVM}` = 0.9")
-    assert sorted(len(tracked.client.get_metric_history(x.info.run_id, "loss")) for x in runs) == [3, 400]
-    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert not any(b"hunter2" in content for content in [*written, "".join(capfd.readouterr()).encode()])
-
-
-@pytest.mark.parametrize(
-    ("uri", "is_slow"),
-    [
-        (f"http://{CREDENTIALS}@127.0.0.1:PORT", False),
-        (f"http://{CREDENTIALS}@127.0.0.1:PORT", True),
-        ("http://127.0.0.1:PORT/?token=hunter2", False),
-        ("unheard-of://ada:hunter2/#@127.0.0.1:PORT", False),
-    ],
-)
-def test_a_dead_or_slow_server_fails_without_credentials(workspace, cli, monkeypatch, caplog, uri, is_slow):
-    add_run(workspace)
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        if is_slow:
-            server.listen()
-        address = f"127.0.0.1:{server.getsockname()[1]}"
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.replace("127.0.0.1:PORT", address))
-        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
-        message = cli("sync", status=1)
-    assert address in message and "MLFLOW_TRACKING_URI" in message
-    assert "hunter2" not in message + caplog.text
+def add_study(workspace):
+    runs = []
+    for pretext, score in {"byol": 0.62512, "mae": 0.87549, "none": 0.5}.items():
+        runs.append(add_run(workspace, pretext))
+        twin = {} if pretext == "none" else {"twin": {"svm_accuracy": 0.55}}
+        add_evaluation(runs[-1], score, picture=True, baselines=twin | {"surfels": {"svm_accuracy": 0.7}})
+    add_evaluation(runs[0], None, "modelnet40/finetune").write("failure", {"cause": "<b>Out of memory.</b>"})
+    (runs[1].model).mkdir()
+    add_ablation(workspace, "study", runs)
+    return runs
 
 
 @pytest.mark.browser
-def test_a_user_ranks_and_compares_runs_in_the_real_ui(workspace, tracked, start_ui):
+def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
     from browsing import open_page
 
-    scores = {"byol": 0.625, "mae": 0.875, "none": 0.5}
-    runs = [add_run(workspace, pretext) for pretext in scores]
-    for run, score in zip(runs, scores.values(), strict=True):
-        add_evaluation(run, score, picture=True)
-    add_ablation(workspace, "study", runs)
-    _, reply = start_ui()
+    def ranking():
+        page.get_by_text("floor 70.0").wait_for()
+        return [cell.split() for cell in page.locator("tbody td").all_inner_texts()]
 
-    with open_page(reply["pages"]["study"]) as page:
-        page.get_by_role("link", name=NAME).wait_for()
-        cells = [page.locator(f'[row-index="{row}"] [col-id*="{SVM}"]').inner_text() for row in range(3)]
-        assert cells == ["0.875", "0.625", "0.5"]
+    expected = [["87.5", "+32.5"], ["62.5", "+7.5"], ["50.0"]]
+    with open_page(ui.url) as page:
+        page.get_by_text("No run has begun yet").wait_for()
+        with locked(ui.workspace.root / "mlflow"):  # No sync sees half of the study.
+            best = add_study(ui.workspace)[1]
+        until(lambda: list(ui.workspace.root.glob("mlflow/artifacts/*")))  # Pictures come last.
+        page.goto(ui.url)
+        assert ranking() == expected
+        assert (
+            "failed: modelnet40/finetune: <b>Out of memory.</b>"
+            in page.locator("tbody tr").nth(1).inner_text()
+        )
+        page.reload()
+        assert ranking() == expected
 
         page.get_by_role("link", name=NAME).click()
-        page.get_by_role("tab", name="Model metrics").click()
-        page.locator(".js-plotly-plot").first.wait_for()
+        page.get_by_text(f"ssl3d register {best.path.name}").wait_for()
+        page.get_by_text("ssl3d.weights", exact=True).nth(1).wait_for()
+        page.go_back()
+        assert ranking() == expected
+
+        page.get_by_role("link", name=NAME).click()
         page.get_by_role("tab", name="Artifacts").click()
         for name in ("modelnet40", "probe"):
             page.get_by_label(name, exact=True).click()
-        with page.expect_response(
-            lambda response: "tsne.png" in response.url and "get-artifact" in response.url
-        ) as picture:
+        with page.expect_response(lambda x: "tsne.png" in x.url and "get-artifact" in x.url) as picture:
             page.get_by_label("tsne.png", exact=True).click()
         assert picture.value.ok
+        page.get_by_role("tab", name="Overview").click()
+        with page.expect_popup() as tab:
+            page.get_by_role("link", name="Open the ranking").click()
+        tab.value.get_by_text("floor 70.0").wait_for()
+        page.goto(ui.url)
 
-        page.goto(reply["pages"]["study"])
-        for row in range(3):
-            page.locator(f'[row-index="{row}"] .ag-selection-checkbox input:visible').check()
+        for box in page.get_by_role("checkbox").all():
+            box.check()
         page.get_by_role("button", name="Compare").click()
         page.get_by_text("Comparing 3 Runs").wait_for()
         assert {"mae", "byol", "none"} <= set(page.locator("tr", has_text="pretext").inner_text().split())
         assert page.get_by_text("Welcome to MLflow Assistant").count() == 0
+        page.go_back()
+
+        page.get_by_role("link", name="Search and chart in MLflow").click()
+        assert page.locator('[row-index="0"] [col-id*="svm_accuracy"]').inner_text() == "0.87549"
+
+        client = MlflowClient(ui.url)
+        (run,) = client.search_runs(["1"], f"run_name = '{NAME}'")
+        client.update_run(run.info.run_id, name="<i>mine</i>")
+        add_ablation(ui.workspace, "later", [best])
+        until(lambda: (later := client.get_experiment_by_name("later")) and later.tags.keys() >= {SAVED_VIEW})
+        page.goto(ui.url)
+        assert ranking() == expected[:1]
+        page.get_by_role("link", name="study", exact=True).click()
+        page.get_by_role("link", name="<i>mine</i>").wait_for()
+        assert ranking() == expected

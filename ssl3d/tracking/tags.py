@@ -1,0 +1,25 @@
+"""The names of the tags that ssl3d reads back. MLflow's pages hide those that start with `mlflow.`."""
+
+NAME, DESCRIPTION, USER = "mlflow.runName", "mlflow.note.content", "mlflow.user"
+STATE, FAILURE, COLLAPSED = "ssl3d.state", "ssl3d.failure", "ssl3d.collapsed"
+SHOWN_ID, WEIGHTS = "ssl3d.id", "ssl3d.weights"
+
+HIDDEN = "mlflow.ssl3d."
+ID = HIDDEN + "id"
+"""The run's id again, where no user edits it."""
+OWNER = HIDDEN + "owner"
+"""The workspace that the run is from."""
+WRITTEN = HIDDEN + "written"
+"""A hash of each visible tag as ssl3d last wrote it, which tells a user's edits from ours."""
+SENT = HIDDEN + "sent."
+"""With a folder's id: how much of that folder MLflow has."""
+PICTURES = HIDDEN + "pictures"
+"""A hash of each picture that has been uploaded."""
+HEADLINES = HIDDEN + "headlines"
+"""The key of each evaluation's main score, one on a line."""
+STUDY = HIDDEN + "study."
+"""On an experiment, with an owner: the study of that workspace which the experiment shows."""
+RETIRED = HIDDEN + "retired"
+"""On a run or experiment that ssl3d has given up, as opposed to one that a user has deleted."""
+
+LONGEST_VALUE = 8000
