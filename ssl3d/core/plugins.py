@@ -185,7 +185,7 @@ def _imports(name: str, source: Source) -> Iterator[str]:
                 base = absolute("." * level + (module or ""))
                 inner = [f"{base}.{alias.name}" for alias in names]
                 # `from . import helper` takes nothing from the package but that module.
-                yield from inner if all(map(_find, inner)) else [base, *inner]
+                yield from inner if all(x in _sources or _find(x) for x in inner) else [base, *inner]
             case ast.Call(
                 ast.Name("import_module") | ast.Attribute(_, "import_module"), [ast.Constant(str(text)), *_]
             ):

@@ -54,6 +54,8 @@ class Launcher(ABC):
             parts = (part for row in self.statuses() for part in [row, *row["evaluations"]])
             if any(part["id"] in self.rerun and part["state"] in UNDER_WAY for part in parts):
                 raise BadInput("Some of these runs are queued or running. Use `ssl3d cancel` before --rerun.")
+            if select_reruns(self.plan).ids != self.rerun:
+                raise BadInput("Another launch has just changed which runs are shared. Launch again.")
             set_aside(self.plan, self.rerun)
             self.rerun = set()
         listing.store(self.plan)

@@ -1,6 +1,6 @@
 """Adding a plan to its study, where `status`, MLflow and the report find it. A study only grows."""
 
-from contextlib import suppress
+import logging
 
 from ssl3d.core.errors import Damaged
 from ssl3d.grid.plan.plan import Plan
@@ -15,6 +15,8 @@ from ssl3d.runs.ablations import (
 )
 from ssl3d.runs.naming import versions_of
 from ssl3d.runs.versions import note_versions
+
+log = logging.getLogger(__name__)
 
 
 def store(plan: Plan) -> None:
@@ -36,8 +38,12 @@ def store(plan: Plan) -> None:
 def earlier_listing(plan: Plan) -> Listing:
     """Return the study as earlier launches have left it. A damaged listing starts again."""
     if (name := plan.ablation.name) in ablation_names(plan.workspace):
-        with suppress(Damaged):
+        try:
             return read_listing(plan.workspace, name)
+        except Damaged:
+            log.warning(
+                "The list of %s's runs is damaged. Repeat its other launches to have theirs back.", name
+            )
     return Listing(name=name)
 
 
