@@ -58,7 +58,7 @@ def _row(workspace: Workspace, case: Case, wire: str, one_rank: float, world: Wo
     # The ranks must repeat it equally often, so they cannot each go by their own clock.
     exchange = seconds(lambda: world.reduce(gradient), repeats=3)
     step = run.train.batch_size / rate
-    engine = (Folder.of(workspace, case.records(workspace)[1]).result() or {})["environment"]["engine"]
+    engine = (Folder.of(workspace, case.records(workspace)[1]).read("progress") or {})["engine"]
     return {
         "ranks": world.size,
         "nodes": nodes,
