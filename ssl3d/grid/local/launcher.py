@@ -44,7 +44,7 @@ class LocalLauncher(Launcher):
         jobs = self._jobs()
         if not self.any_size:
             self._refuse_large(jobs)
-        pool = Pool(self.workspace, jobs, self.cluster) if jobs else None
+        pool = Pool(self.plan, jobs, self.cluster) if jobs else None
         with locked(jobs_folder(self.workspace)):
             self.enter_plan()
         if pool:
@@ -59,7 +59,7 @@ class LocalLauncher(Launcher):
 
     def _jobs(self) -> list[Job]:
         jobs = jobs_left(self.plan, taken=(), afresh=self.rerun)
-        ranks_here(jobs, self.cluster)  # It refuses a run that this machine cannot divide.
+        ranks_here(self.plan, jobs, self.cluster)  # It refuses a run that this machine cannot divide.
         return jobs
 
     def _refuse_large(self, jobs: list[Job]) -> None:

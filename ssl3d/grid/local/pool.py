@@ -20,11 +20,11 @@ from ssl3d.core.devices import visible_gpus
 from ssl3d.core.files import write_document
 from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.stalls import StallWatch
-from ssl3d.core.workspace import Workspace
 from ssl3d.data.workers import most_workers
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import FAILS, FORMAT, STARTS, Submission
 from ssl3d.grid.local.worker import DONE, FAILED, RESTART, STOPPED, Order
+from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import usable_ranks
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.commands import clean_environment
@@ -114,13 +114,13 @@ class Attempt:
 
 
 class Pool:
-    def __init__(self, workspace: Workspace, jobs: Sequence[Job], cluster: Cluster) -> None:
-        self.workspace, self.jobs, self.parallel = workspace, list(jobs), cluster.parallel
-        self.submission = Submission.new(workspace, "local", [job.keys for job in jobs])
+    def __init__(self, plan: Plan, jobs: Sequence[Job], cluster: Cluster) -> None:
+        self.workspace, self.jobs, self.parallel = plan.workspace, list(jobs), cluster.parallel
+        self.submission = Submission.new(plan.workspace, "local", [job.keys for job in jobs])
         shared = clean_environment() | {"SSL3D_STALL_SECONDS": str(cluster.stall)}
         shared |= {key: os.environ[key] for key in ("SLURM_JOB_ID",) if key in os.environ}
         shared |= {"SSL3D_SCRATCH": cluster.scratch} if cluster.scratch else {}
-        self.ranks = ranks_here(jobs, cluster)
+        self.ranks = ranks_here(plan, jobs, cluster)
         most = sum(sorted(self.ranks)[-cluster.parallel :])
         self.workers = [Worker(shared | slot) for slot in _slots(most)]
         self.ranks = [min(ranks, len(self.workers)) for ranks in self.ranks]
@@ -215,12 +215,12 @@ class Pool:
                 worker.end()
 
 
-def ranks_here(jobs: Sequence[Job], cluster: Cluster) -> list[int]:
+def ranks_here(plan: Plan, jobs: Sequence[Job], cluster: Cluster) -> list[int]:
     """Return each job's ranks: for a run, those of the cluster file, as far as this machine has them."""
     room = len(visible_gpus()) or _room_for_cpu_workers()
     asked = cache(lambda encoder: min(room, cluster.for_encoder(encoder).ranks))
     return [
-        usable_ranks(job, asked(job.run.settings["encoder"]["name"]))
+        usable_ranks(plan, job, asked(plan.settings[job.run.id].encoder.name))
         if job.kind == "pretrain" and job.run
         else 1
         for job in jobs

@@ -7,7 +7,7 @@ from ssl3d.evaluation import trains
 from ssl3d.grid.jobs.job import Job, Kind
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.runs import Folder, Record
-from ssl3d.training.run_settings import CONTROL, RunSettings
+from ssl3d.training.run_settings import CONTROL
 
 
 def jobs_left(plan: Plan, taken: Container[str], *, afresh: Container[str]) -> list[Job]:
@@ -33,13 +33,13 @@ def datasets_to_generate(plan: Plan, records: Iterable[Record]) -> list[str]:
     return [name for name in members if not plan.dataset(name).stored]
 
 
-def usable_ranks(job: Job, offered: int) -> int:
+def usable_ranks(plan: Plan, job: Job, offered: int) -> int:
     """Return how many ranks a pretraining job takes, or refuse a number that cannot share its batch.
 
     A loss over the whole batch takes a multiple of its number of micro-batches.
     """
     assert job.run
-    run = RunSettings.read(job.run.settings)
+    run = plan.settings[job.run.id]
     spare = offered % run.train.micro_batches if run.pretext.whole_batch else 0
     ranks = offered - spare or offered
     try:

@@ -9,6 +9,7 @@ from typing import get_args
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.jobs.job import Job, Kind
 from ssl3d.grid.jobs.submissions import Submission, jobs_folder
+from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import usable_ranks
 from ssl3d.grid.slurm import commands as slurm
 from ssl3d.grid.slurm.cluster import Cluster
@@ -67,7 +68,7 @@ class Site:
         return slurm.accepts(Array(asked, [Job("generate", "trial")]).script(workspace))
 
 
-def arrays_of(workspace: Workspace, jobs: Sequence[Job], cluster: Cluster, site: Site) -> list[Array]:
+def arrays_of(plan: Plan, jobs: Sequence[Job], cluster: Cluster, site: Site) -> list[Array]:
     """Return the arrays, each after those that its jobs need."""
     single = site.fit(cluster).with_ranks(1)
     for_encoder = cache(lambda name: site.fit(cluster.for_encoder(name)))
@@ -77,7 +78,8 @@ def arrays_of(workspace: Workspace, jobs: Sequence[Job], cluster: Cluster, site:
         """Generating needs no GPU, so it asks for none in the others' partition, or else in any."""
         without = single.replace(gpus=0), site.fit(cluster.replace(gpus=0, nodes=1))
         return next(
-            (asked for asked in without if single.gpus and site.runs_without_gpu(workspace, asked)), single
+            (asked for asked in without if single.gpus and site.runs_without_gpu(plan.workspace, asked)),
+            single,
         )
 
     groups: dict[tuple[Kind, str], tuple[Cluster, list[Job]]] = {}
@@ -85,7 +87,7 @@ def arrays_of(workspace: Workspace, jobs: Sequence[Job], cluster: Cluster, site:
         asked = for_generating() if job.kind == "generate" else single
         if job.kind == "pretrain" and job.run:
             asked = for_encoder(job.run.settings["encoder"]["name"])
-            asked = asked.with_ranks(usable_ranks(job, asked.ranks))
+            asked = asked.with_ranks(usable_ranks(plan, job, asked.ranks))
         groups.setdefault((job.kind, asked.model_dump_json()), (asked, []))[1].append(job)
     arrays = (Array(asked, members) for asked, members in groups.values())
     return [part for array in arrays for part in array.split(site.largest_array)]

@@ -79,7 +79,7 @@ class SlurmLauncher(Launcher):
 
     def _arrays(self, jobs: Sequence[Job]) -> list[Array]:
         check_path(self.workspace)
-        return arrays_of(self.workspace, jobs, self.cluster, self.site)
+        return arrays_of(self.plan, jobs, self.cluster, self.site)
 
     def _submit(self, *, first: bool) -> Launched:
         check_path(self.workspace)
