@@ -153,6 +153,6 @@ def measure_rooms(scratch: Path, scans: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "parts":
-        measure_parts(Path(sys.argv[2]), seed=1)
+        measure_parts(Path(sys.argv[2]), seed=2)
     else:
         measure_rooms(Path(sys.argv[2]), Path(sys.argv[3]))

@@ -52,8 +52,13 @@ class Classification(Objective):
 
 
 def varied(clouds: Tensor, points: int, channels: Channels, rotate: Rotation) -> Tensor:
-    """Return a training view (B, points, C): a random sample, scaled along each axis, turned and shifted."""
-    clouds = augment.scale(augment.sample({"points": clouds}, points)["points"], channels=channels)
+    """Return a training view (B, points, C): a random sample, stretched, turned and shifted.
+
+    A shape whose size is given is not stretched, since its true measures are what tells its class.
+    """
+    clouds = augment.sample({"points": clouds}, points)["points"]
+    if "scale" not in channels.fields:
+        clouds = augment.scale(clouds, channels=channels)
     return augment.shift(augment.rotate(clouds, rotate, channels=channels), channels=channels)
 
 
