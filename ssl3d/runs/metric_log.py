@@ -1,6 +1,7 @@
 """The curves of a run: one line of JSON for each logged step."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,15 @@ class LoggedStep(NamedTuple):
         return json.dumps(self._asdict()) + "\n"
 
 
+def parse(lines: Iterable[bytes]) -> list[LoggedStep]:
+    """Return the steps of those lines that are whole."""
+    entries = []
+    for line in lines:
+        with suppress(ValueError, TypeError):
+            entries.append(LoggedStep(**from_json(line)))  # twice as fast as the standard parser
+    return entries
+
+
 @dataclass(frozen=True)
 class MetricLog:
     path: Path
@@ -32,12 +42,8 @@ class MetricLog:
 
     def read(self, containing: str = "") -> list[LoggedStep]:
         """Return every whole line `containing` that text. One that a kill has cut short is left out."""
-        entries, wanted = [], containing.encode()
-        for line in self.lines():
-            if wanted in line:
-                with suppress(ValueError, TypeError):
-                    entries.append(LoggedStep(**from_json(line)))  # twice as fast as the standard parser
-        return entries
+        wanted = containing.encode()
+        return parse(line for line in self.lines() if wanted in line)
 
     def latest(self) -> dict[str, float]:
         """Return the last value of each metric."""
