@@ -41,7 +41,9 @@ def opened(monkeypatch):
     """The stems of the files that are read."""
     stems, read_shape = [], own.read_shape
     monkeypatch.setattr(
-        own, "read_shape", lambda path, *more: stems.append(path.stem) or read_shape(path, *more)
+        own,
+        "read_shape",
+        lambda path, *more, **named: stems.append(path.stem) or read_shape(path, *more, **named),
     )
     return stems
 
@@ -101,10 +103,10 @@ def test_an_interrupted_pack_keeps_its_work(sides, source, workspace, opened, mo
     write(source, range(12))
     read_shape = own.read_shape
 
-    def interrupted(*given):
+    def interrupted(*given, **named):
         if len(opened) == 8:
             raise KeyboardInterrupt
-        return read_shape(*given)
+        return read_shape(*given, **named)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(own, "read_shape", interrupted)

@@ -248,6 +248,17 @@ def test_ply_with_polygons_and_an_accented_comment(tmp_path, options):
     assert len(shape.triangles) == 4
 
 
+@pytest.mark.parametrize("faces", ["", "property list uchar int vertex_indices\n"], ids=["PCL", "MeshLab"])
+def test_a_binary_ply_cloud_with_an_empty_face_element(tmp_path, faces):
+    header = f"ply\nformat binary_little_endian 1.0\nelement vertex 1014\n{XYZ}element face 0\n{faces}"
+    points = np.resize(POINTS, (1014, 3))
+    # The file ends at the edge of a page, where an empty mapping fails.
+    (tmp_path / "a.ply").write_bytes(
+        f"{header}comment ".ljust(4204).encode() + b"\nend_header\n" + points.tobytes()
+    )
+    assert np.array_equal(read_shape(tmp_path / "a.ply").points, points)
+
+
 def test_obj_counts_negative_indices_from_where_they_stand(tmp_path):
     path = tmp_path / "two.obj"
     path.write_text(
@@ -343,7 +354,7 @@ def test_unfit_arrays(tmp_path, array, cause):
         (
             "a.ply",
             f"ply\nformat ascii 1.0\nelement vertex 3\n{XYZ}end_header\n0 0 0\n1 1 1\n",
-            "shorter than its header",
+            "row 2: early end",
         ),
         ("a.ply", "<html>Not found</html>", "no PLY header"),
         ("a.off", f"OFF\n{10**10} 1 0\n", "limit"),
@@ -358,6 +369,7 @@ def test_unfit_arrays(tmp_path, array, cause):
         ("a.las", "LASF", "cannot be read"),
         ("a.step", "ISO-10303-21;", "no surface"),
         ("a.e57", "ASTM-E57", "cannot be read"),
+        ("a.laz", "LASF" + "\1" * 400, "does not fit its size"),
         ("a.fbx", "Kaydara", "convert"),
         ("a.xyz", "", "empty"),
     ],

@@ -62,6 +62,7 @@ SAME = {
     "quoted and blank": '"x" "y" "z" "r" "g" "b"\n'
     + table([[f'"{cell}"' for cell in row] for row in ROWS], " "),
     "classes after colours": with_columns(COLORS, np.arange(150) % 13),
+    "comment about axes": "# the unit of x y z is the metre\n" + table(delimiter=" "),
     "pandas": "0,1,2,3,4,5\n" + table(),
     "pandas index": ",0,1,2,3,4,5\n" + table([[str(number), *row] for number, row in enumerate(ROWS)]),
     "joined files": "x,y,z,r,g,b\n" + table(ROWS[:120]) + "x,y,z,r,g,b\n" + table(ROWS[120:]),

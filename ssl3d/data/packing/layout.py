@@ -52,6 +52,7 @@ class Layout:
     """How many to store, where the protocol fixes that."""
     cube: float | None = None
     """The edge of the cubes into which each shape is cut."""
+    drop_strays: bool = False
     keep_order: bool = False
     """Whether the first points of each cloud are the published protocol's sample."""
     archives: bool = False

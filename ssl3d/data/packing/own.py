@@ -38,7 +38,7 @@ def own_files(root: Path, files: Sequence[Path], settings: PackSettings) -> Layo
     splits, folders = _take_splits(root, names)
     classes = _take_classes(folders) if not settings.no_classes and any(folders) else [""] * len(names)
     labels = {name: label for label, name in enumerate(sorted(set(filter(None, classes))))}
-    read = partial(_read_own, columns=settings.columns)
+    read = partial(_read_own, columns=settings.columns, published=published)
     entries = [
         SourceFile(path, partial(read, name=str(name), split=split), labels.get(kind), beside.get(path, ()))
         if kind or not labels
@@ -53,13 +53,14 @@ def own_files(root: Path, files: Sequence[Path], settings: PackSettings) -> Layo
         list(labels),
         up="z" if all(path.suffix.lower() in _Z_UP for path in shapes) else "y",
         cube=settings.cube,
+        drop_strays=not published,
         notes=_passed_over(set(files).difference(shapes, *beside.values())),
     )
 
 
-def _read_own(path: Path, name: str, split: str | None, columns: str | None) -> list[Item]:
+def _read_own(path: Path, name: str, split: str | None, columns: str | None, published: bool) -> list[Item]:
     family = name.removesuffix(path.suffix)
-    return [Item(name, read_shape(path, columns), split=split, family=family)]
+    return [Item(name, read_shape(path, columns, published=published), split=split, family=family)]
 
 
 def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], list[tuple[str, ...]]]:

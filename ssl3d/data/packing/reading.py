@@ -13,7 +13,7 @@ from ssl3d.core.settings import digest
 from ssl3d.core.wording import counted
 from ssl3d.data.packing.copies import signature
 from ssl3d.data.packing.cubes import FEWEST_POINTS, as_cloud, cut_into_cubes
-from ssl3d.data.packing.layout import OWN_FILES, Item, Layout, SourceFile
+from ssl3d.data.packing.layout import Item, Layout, SourceFile
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.packing.spool import Spool, SpooledCloud
 from ssl3d.data.readers.clouds import Findings
@@ -80,7 +80,7 @@ def _sample(entry: SourceFile, layout: Layout, seed: int) -> Iterator[tuple[Spoo
         with reading(entry.path):
             for item in entry.read(entry.path):
                 _check_labels(item, layout)
-                kept = without_strays(item.shape) if layout.name == OWN_FILES else item.shape
+                kept = without_strays(item.shape) if layout.drop_strays else item.shape
                 findings.add(Findings.of(item.shape, kept))
                 item, known_by = item._replace(shape=kept), None
                 for piece in _cubes(item, layout, findings) if layout.cube else [item]:

@@ -19,7 +19,8 @@ _HIDDEN = (".", "__MACOSX", "~$")
 _ABOUT = "poses?|(in|ex)trinsics?|calib(ration)?|transforms?|traj(ectory)?|odometry|time(stamp)?s|meta(data)?"
 _PROSE = "read_?me|licen[cs]e|copying|notice|notes|changelog|credits|authors|citation"
 _SIDE_FILE = re.compile(
-    rf"(?i)(({_PROSE})\.txt|(camera_?)?({_ABOUT}|cameras|labels|classes)\.(txt|csv|np[yz]))"
+    rf"(?i)({_PROSE})\.txt|({_ABOUT}|cameras|ground_?truth|labels|classes|instance|segment\d*|superpoint"
+    r"|.*[._-](poses|trajectory|(in|ex)trinsics|timestamps))\.(txt|csv|np[yz])"
 )
 _SIDE_OF = re.compile(rf"(?i)(.+)[._-]({_ABOUT}|labels?|seg|normals?|colou?rs?|rgb)\.(txt|csv|np[yz])")
 
@@ -67,8 +68,7 @@ def shapes_among(files: Sequence[Path]) -> list[Path]:
     sides = {
         path for path in shapes if (of := _SIDE_OF.fullmatch(path.name)) and (path.parent, of[1]) in stems
     }
-    for path in shapes:  # A folder that holds one shape as arrays may have others, such as instance.npy.
-        sides |= set(path.parent.glob("*.npy")) - {path} if companions(path) else set()
+    sides.update(*map(companions, shapes))
     return [path for path in shapes if path not in sides and not _is_matrix(path)]
 
 

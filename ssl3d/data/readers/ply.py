@@ -2,20 +2,22 @@
 
 import io
 import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-from plyfile import PlyData, PlyListProperty, PlyProperty
+from plyfile import PlyData, PlyProperty
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import from_named
-from ssl3d.data.readers.polygons import with_polygons
+from ssl3d.data.readers.polygons import with_polygons, with_strips
 from ssl3d.data.readers.shape import Shape, check_count
 
-_LIST_LENGTHS = {"vertex_indices": 3, "vertex_index": 3, "texcoord": 6}
+_CORNERS = ("vertex_indices", "vertex_index")
+_LIST_LENGTHS = {**dict.fromkeys(_CORNERS, 3), "texcoord": 6}
 """Those of a triangle's lists. Knowing them, plyfile maps the faces instead of reading them one by one."""
 _WIDE_INTEGERS = {"int64": "i8", "long": "i8", "uint64": "u8", "ulong": "u8"}
 
@@ -55,69 +57,57 @@ def read_header(path: Path) -> tuple[str, dict[str, Element], int]:
     return encoding[1].decode(), elements, header.end()
 
 
-def read_ply(path: Path) -> Shape:
-    encoding, elements, start = read_header(path)
-    # plyfile gets a mended header. It refuses accents, mixed line ends, repeated names and 64-bit integers,
-    # and it would round survey coordinates in text to the declared float32.
-    lines, lengths, least = ["ply", f"format {encoding} 1.0"], dict[str, dict[str, int]](), 0
-    for name, element in elements.items():
-        lines.append(f"element {name} {element.rows}")
-        for place, (field, (*count, kind)) in enumerate(zip(element.names, element.types, strict=True)):
-            wide = kind in _WIDE_INTEGERS or (encoding == "ascii" and field not in ("rgb", "rgba"))
-            typed = PlyProperty(f"p{place}", "double" if wide else kind)
-            size = np.dtype(typed.val_dtype).itemsize
-            if count:
-                typed = PlyListProperty(typed.name, count[0], typed.val_dtype)
-                lengths.setdefault(name, {})[typed.name] = length = _LIST_LENGTHS.get(field, 0)
-                size = np.dtype(typed.len_dtype).itemsize + size * length
-            lines.append(str(typed))
-            least += element.rows * (2 if encoding == "ascii" else size)
-    if (spare := path.stat().st_size - start - least) < -1 and "tristrips" not in elements:
+def _load(path: Path, encoding: str, elements: dict[str, Element], start: int) -> PlyData:
+    """Give plyfile a mended header, in which the properties are p0, p1 and so on.
+
+    It refuses accents, mixed line ends, repeated names and 64-bit integers, which pass as doubles here. In
+    text it would round survey coordinates to the declared float32.
+    """
+    lines, lengths = ["ply", f"format {encoding} 1.0"], defaultdict[str, dict[str, int]](dict)
+    spare, in_lists, is_text = path.stat().st_size - start, 0, encoding == "ascii"
+    for name, (rows, fields, types) in elements.items():
+        lines.append(f"element {name} {rows}")
+        for place, (field, (*count, kind)) in enumerate(zip(fields, types, strict=True)):
+            kind = "double" if kind in _WIDE_INTEGERS or (is_text and field not in ("rgb", "rgba")) else kind
+            lines.append(" ".join(["property", *["list"] * len(count), *count, kind, f"p{place}"]))
+            sizes = [np.dtype(PlyProperty("p", each).val_dtype).itemsize for each in (*count, kind)]
+            spare -= rows * (1 if is_text else sizes[0])
+            lengths[name][f"p{place}"] = _LIST_LENGTHS.get(field, 0)
+            in_lists += rows * sum(sizes[1:]) * _LIST_LENGTHS.get(field, 0)
+    if spare < 0:
         raise BadInput("it is shorter than its header announces; copy or export it again")
+    header = "\n".join([*lines, "end_header\n"])
     with _Mended(io.FileIO(path)) as file:
         file.seek(start)
-        file.header = io.BytesIO("\n".join([*lines, "end_header\n"]).encode("ascii", "replace"))
-        if encoding == "ascii":
-            rows = filter(str.strip, io.TextIOWrapper(file, "ascii", "replace"))
-            text = io.StringIO(file.header.read().decode())
-            ply = PlyData.read(SimpleNamespace(read=text.read, readline=lambda: next(rows, "")))
-        else:  # With fewer bytes to spare than a corner takes, every face is a triangle.
-            ply = PlyData.read(file, known_list_len=lengths if 0 <= spare < 3 else {})
+        file.header = io.BytesIO(b"" if is_text else header.encode("ascii", "replace"))
+        if not is_text:  # The file's size tells whether all faces are triangles.
+            return PlyData.read(file, known_list_len=lengths if spare == in_lists else {})
+        filled = filter(str.strip, io.TextIOWrapper(file, "ascii", "replace"))
+        return PlyData.read(SimpleNamespace(read=io.StringIO(header).read, readline=lambda: next(filled, "")))
 
-    def column(name: str, place: int) -> np.ndarray:
-        values, kind = np.asarray(ply[name][f"p{place}"]), elements[name].types[place][-1]
-        if kind not in _WIDE_INTEGERS or encoding == "ascii":
-            return values
-        as_integers = np.frompyfunc(lambda row: row.view(ply.byte_order + _WIDE_INTEGERS[kind]), 1, 1)
-        return (
-            as_integers(values)
-            if values.dtype == object
-            else values.view(ply.byte_order + _WIDE_INTEGERS[kind])
-        )
+
+def read_ply(path: Path) -> Shape:
+    encoding, elements, start = read_header(path)
+    ply = _load(path, encoding, elements, start)
+
+    def typed(values: np.ndarray, name: str, place: int) -> np.ndarray:
+        integer = encoding != "ascii" and _WIDE_INTEGERS.get(elements[name].types[place][-1])
+        return values.view(ply.byte_order + integer) if integer else np.asarray(values)
 
     names = elements["vertex"].names
-    shape = from_named(names, [column("vertex", place) for place in range(len(names))])
+    shape = from_named(names, [typed(ply["vertex"][f"p{i}"], "vertex", i) for i in range(len(names))])
     for name in ("face", "tristrips"):
-        if name in elements and elements[name].rows:
-            lists = [
-                place for place, field in enumerate(elements[name].names) if _LIST_LENGTHS.get(field) == 3
-            ]
-            if not lists:
-                raise BadInput("its faces have no list named vertex_indices")
-            if "red" in elements[name].names and shape.colors is None:
-                shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
-            return with_polygons(shape, *_polygons(column(name, lists[0]), name == "tristrips"))
+        if name not in elements or not elements[name].rows:
+            continue
+        if not (places := [i for i, field in enumerate(elements[name].names) if field in _CORNERS]):
+            raise BadInput("its faces have no list named vertex_indices")
+        if "red" in elements[name].names and shape.colors is None:
+            shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
+        if (lists := ply[name][f"p{places[0]}"]).ndim == 2:
+            corners, sizes = lists.ravel(), np.full(len(lists), 3)
+        else:
+            corners, sizes = np.concatenate(lists, dtype=lists[0].dtype), np.fromiter(map(len, lists), int)
+        return (with_polygons if name == "face" else with_strips)(
+            shape, typed(corners, name, places[0]), sizes
+        )
     return shape
-
-
-def _polygons(lists: np.ndarray, strips: bool) -> tuple[np.ndarray, np.ndarray]:
-    if not strips:
-        flat = lists.ravel() if lists.ndim == 2 else np.concatenate(list(lists))
-        return flat, np.full(len(lists), 3) if lists.ndim == 2 else np.fromiter(map(len, lists), int)
-    # A strip ends at -1, and every second triangle of it is wound the other way.
-    indices = np.concatenate([[-1], *(np.append(strip, -1) for strip in lists)])
-    places = np.arange(len(indices))
-    even = ((places - np.maximum.accumulate(np.where(indices < 0, places, 0))) % 2 == 0)[:-2, None]
-    triangles = np.lib.stride_tricks.sliding_window_view(indices, 3)
-    real = (triangles >= 0).all(1) & (triangles != np.roll(triangles, 1, 1)).all(1)
-    return np.where(even, triangles[:, ::-1], triangles)[real].ravel(), np.full(real.sum(), 3)

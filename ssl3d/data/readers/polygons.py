@@ -22,6 +22,16 @@ def with_polygons(shape: Shape, corners: ArrayLike, sizes: ArrayLike) -> Shape:
     return replace(shape, triangles=np.concatenate(triangles))
 
 
+def with_strips(shape: Shape, corners: np.ndarray, sizes: np.ndarray) -> Shape:
+    """The same for triangle strips, which also end at -1. Every second triangle is wound the other way."""
+    indices = np.insert(corners.astype(np.int64), [0, 0, *sizes.cumsum()], -1)
+    places = np.arange(len(indices))
+    even = ((places - np.maximum.accumulate(np.where(indices < 0, places, 0))) % 2 == 0)[:-2, None]
+    triangles = np.lib.stride_tricks.sliding_window_view(indices, 3)
+    real = (triangles >= 0).all(1) & (triangles != np.roll(triangles, 1, 1)).all(1)
+    return with_polygons(shape, np.where(even, triangles[:, ::-1], triangles)[real].ravel(), [3] * real.sum())
+
+
 def _triangulate(polygons: np.ndarray, outlines: np.ndarray) -> list[np.ndarray]:
     """A fan from the first corner covers a polygon, unless one of its triangles faces the other way.
 

@@ -1,5 +1,6 @@
 """LAS, LAZ and E57 scans."""
 
+import struct
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,13 @@ def read_las(path: Path) -> Shape:
     """Only the fields that are kept are held, so a point takes 34 bytes."""
     import laspy
 
+    _check_las_counts(path)
     with laspy.open(path, read_evlrs=False, laz_backend=laspy.LazBackend.Lazrs) as file:
         check_count(count := file.header.point_count, "points")
         present = set(file.header.point_format.dimension_names)
         points, done = np.empty((count, 3)), 0
         columns = {name: np.zeros(count, kind) for name, kind in _LAS_FIELDS.items()}
-        for chunk in file.chunk_iterator(2**20):
+        for chunk in file.chunk_iterator(2**18):
             rows, done = slice(done, done + len(chunk)), done + len(chunk)
             points[rows] = np.stack([chunk.x, chunk.y, chunk.z], 1)
             for name in present & columns.keys():
@@ -44,6 +46,16 @@ def read_las(path: Path) -> Shape:
     others = ", ".join(file.header.point_format.extra_dimension_names)
     notes = (f"these fields were left out: {others[:120]}",) if others else ()
     return Shape(points, notes=notes, **{name: values for name, values in fields.items() if values.any()})
+
+
+def _check_las_counts(path: Path) -> None:
+    """laspy reads as many records as a header claims, and lazrs aborts on too many chunks."""
+    content = np.memmap(path, mode="r")
+    start, records, point_format = struct.unpack_from("<IIB", content, 96)
+    table = struct.unpack_from("<q", content, start)[0] if point_format & 0x80 and start < len(content) else 0
+    chunks = struct.unpack_from("<I", content, table + 4)[0] if 0 < table < len(content) else 0
+    if not 54 * records <= start <= len(content) or chunks > len(content):
+        raise BadInput("its header does not fit its size; copy or export it again")
 
 
 def read_e57(path: Path) -> Shape:
