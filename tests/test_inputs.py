@@ -1,5 +1,6 @@
 """`inputs=` and `rotate=`, from a generator or a file to a score, a search and a prediction."""
 
+import json
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_spellings_of_one_choice_share_an_id_and_others_do_not(workspace):
         return plan_run(workspace, values).id
 
     assert run_id() == run_id(inputs="xyz") != run_id(inputs="xyz+size+rgb") == run_id(inputs="rgb+xyz+size")
-    turned = [run_id(**{"pretext.rotate": rotate}) for rotate in (True, "up", False, "none", "any")]
+    turned = [run_id(**{"pretext.rotate": rotate}) for rotate in (True, "up", "false", "none", "any")]
     assert run_id() == turned[0] == turned[1] != turned[2] == turned[3] != turned[4] != turned[0]
     assert (
         run_id("mae")
@@ -287,6 +288,11 @@ def test_all_inputs_pass_through_every_task_and_command(cli, scans, tmp_path, wo
     assert not np.allclose(ssl3d.embed(run, table, up="y", workspace=workspace).features, features[dark])
     with pytest.raises(BadInput, match=r"\(N, 10\) of xyz\+rgb\+normals\+intensity"):
         ssl3d.embed(run, cloud, workspace=workspace)
+
+    # 0.1.0 stored no up axis with an encoder, but the run's dataset still has it.
+    card = open_model(run, workspace).folder / "model.json"
+    card.write_text(json.dumps({key: x for key, x in json.loads(card.read_text()).items() if key != "up"}))
+    assert open_model(run, workspace).card.up == "z"
 
     trimesh.creation.box().export(tmp_path / "new" / "bare.stl")
     words = "embed", run, tmp_path / "new", "--out", tmp_path / "features.npz"

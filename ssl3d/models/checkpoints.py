@@ -24,7 +24,7 @@ class _Skipped:
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """The network's tensors in a checkpoint or a bare state dict, without any `module.` prefix."""
+    """Return the network's tensors in a checkpoint or a bare state dict, without any `module.` prefix."""
     if not path.is_file():
         raise BadInput(f"There is no file {path}. Give a checkpoint, like pretrain.pth.")
     with path.open("rb") as file, torch.serialization.safe_globals([(_Skipped, name) for name in _NUMPY]):

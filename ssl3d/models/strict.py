@@ -8,7 +8,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def check_shapes(found: Shapes, wanted: Shapes, subject: str, remedy: str) -> None:
-    """Name the tensors that are missing, misshapen or left over."""
+    """Raise `BadInput` that names the tensors that are missing, misshapen or left over."""
     missing = [key for key in wanted if key not in found]
     misshapen = [
         f"{key} is {tuple(found[key])}, not {tuple(shape)}"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from ssl3d.core.settings import Settings
@@ -10,6 +10,8 @@ from ssl3d.encoders import Encoder, Encoding
 from ssl3d.geometry import Patches, Rotation, make_patches, normalise, take, xyz
 from ssl3d.pretexts import masks
 from ssl3d.pretexts.augment import jitter, relight, rotate, scale, shift
+
+_SWITCH = TypeAdapter(bool)
 
 
 class View(NamedTuple):
@@ -29,7 +31,10 @@ class View(NamedTuple):
 
 
 def _from_switch(value: Any) -> Any:
-    return {True: "up", False: "none"}[value] if isinstance(value, bool) else value
+    try:
+        return "up" if _SWITCH.validate_python(value) else "none"
+    except ValidationError:
+        return value
 
 
 ViewRotation = Annotated[Rotation, BeforeValidator(_from_switch)]
