@@ -172,6 +172,28 @@ def test_gltf_parts_stand_in_their_scene_with_their_colours(tmp_path):
     assert read_shape(tmp_path / "bare.glb").colors is None
 
 
+@pytest.mark.parametrize("mode", [0, 4], ids=["points", "triangles"])
+@pytest.mark.parametrize("attributes", [{"POSITION": 0}, {"POSITION": 0, "COLOR_0": 1}])
+def test_gltf_with_16_bit_colours_or_none(tmp_path, mode, attributes):
+    (tmp_path / "a.bin").write_bytes(POINTS[:3].tobytes() + np.uint16([40000, 20000, 0, 65535] * 3).tobytes())
+    document = {
+        "asset": {"version": "2.0"},
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0}],
+        "meshes": [{"primitives": [{"mode": mode, "attributes": attributes}]}],
+        "buffers": [{"byteLength": 60, "uri": "a.bin"}],
+        "bufferViews": [{"buffer": 0, "byteLength": 36}, {"buffer": 0, "byteOffset": 36, "byteLength": 24}],
+        "accessors": [
+            {"bufferView": 0, "componentType": 5126, "count": 3, "type": "VEC3"},
+            {"bufferView": 1, "componentType": 5123, "count": 3, "type": "VEC4", "normalized": True},
+        ],
+    }
+    (tmp_path / "a.gltf").write_text(json.dumps(document))
+    shape = read_shape(tmp_path / "a.gltf")
+    assert np.array_equal(shape.points, POINTS[:3])
+    assert np.array_equal(shape.colors, [[156, 78, 0]] * 3 if "COLOR_0" in attributes else None)
+
+
 def step_of(mesh, prefix):
     """A faceted solid in the given SI unit."""
     lines = []

@@ -107,10 +107,12 @@ def test_other_unnamed_columns_are_left_out_with_a_note(read, others):
     assert "(4, 5, 6) were left out" in shape.notes[0]
 
 
-@pytest.mark.parametrize("numbers", [range(150), RANDOM.permutation(150)], ids=["rising", "shuffled"])
-def test_point_numbers_are_never_guessed_and_columns_names_them(read, numbers):
+@pytest.mark.parametrize(
+    "numbers", [range(150), RANDOM.permutation(150), np.arange(150) / 7], ids=["rising", "shuffled", "times"]
+)
+def test_point_numbers_and_times_are_never_guessed_and_columns_names_them(read, numbers):
     text = table([[str(number), *row] for number, row in zip(numbers, ROWS, strict=True)])
-    with pytest.raises(Unreadable, match=r"x or a point number.*--columns"):
+    with pytest.raises(Unreadable, match=r"x or a point's number.*--columns"):
         read(text)
     shape = read(text, columns="id,x,y,z,intensity")
     assert np.array_equal(shape.points, POINTS)

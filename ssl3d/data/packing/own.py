@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePath
 from typing import NoReturn
@@ -58,9 +58,11 @@ def own_files(root: Path, files: Sequence[Path], settings: PackSettings) -> Layo
     )
 
 
-def _read_own(path: Path, name: str, split: str | None, columns: str | None, published: bool) -> list[Item]:
+def _read_own(
+    path: Path, name: str, split: str | None, columns: str | None, published: bool
+) -> Iterator[Item]:
     family = name.removesuffix(path.suffix)
-    return [Item(name, read_shape(path, columns, published=published), split=split, family=family)]
+    yield Item(name, read_shape(path, columns, published=published), split=split, family=family)
 
 
 def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], list[tuple[str, ...]]]:

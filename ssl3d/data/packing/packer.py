@@ -127,7 +127,7 @@ def _split(
     elif (
         records and settings.test_fraction and all(record.split != "test" for record in records) and not kept
     ):
-        notes.append("Held out nothing for test, since no class has two shapes that are not copies.")
+        notes.append("Held out nothing for test, since each class is one shape or scan, with its copies.")
     return notes
 
 

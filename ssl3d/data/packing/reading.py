@@ -82,7 +82,7 @@ def _sample(entry: SourceFile, layout: Layout, seed: int) -> Iterator[tuple[Spoo
                 _check_labels(item, layout)
                 kept = without_strays(item.shape) if layout.drop_strays else item.shape
                 findings.add(Findings.of(item.shape, kept))
-                item, known_by = item._replace(shape=kept), None
+                item, known_by = item._replace(shape=kept), None  # This frees a large scan's first copy.
                 for piece in _cubes(item, layout, findings) if layout.cube else [item]:
                     cloud = draw(piece.shape, layout.up, seed, keep_order=layout.keep_order)
                     known_by = known_by or signature(kept)

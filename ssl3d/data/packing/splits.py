@@ -78,7 +78,7 @@ def keep_splits(records: Sequence[SpooledCloud], earlier: Sequence[Placement]) -
     signed = [each for each in earlier if each.signature]
     if not earlier:
         return
-    copies = find_copies([each.signature for each in (*records, *signed)])
+    copies = find_copies([each.signature for each in records] + [each.signature for each in signed])
     by_copy = {copy: each.split for copy, each in zip(copies[len(records) :], signed, strict=True)}
     by_both = {(each.name, each.frame): each.split for each in earlier}
     by_frame, by_name = (

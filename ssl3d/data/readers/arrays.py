@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.format import open_memmap
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import from_named, from_unnamed
@@ -33,9 +34,7 @@ def companions(path: Path) -> list[Path]:
 
 def read_npy(path: Path, names: list[str]) -> Shape:
     # Mapping compares the size that the header claims with the file's, before anything is allocated.
-    arrays = {
-        file.stem: np.asarray(np.lib.format.open_memmap(file, "r")) for file in [path, *companions(path)]
-    }
+    arrays = {file.stem: np.asarray(open_memmap(file, "r")) for file in [path, *companions(path)]}
     return _from_arrays(arrays if len(arrays) > 1 else {"points": arrays[path.stem]}, names)
 
 
@@ -74,13 +73,8 @@ def _from_array(array: np.ndarray, names: list[str]) -> Shape:
     table = array[0] if array.ndim == 3 and len(array) == 1 else array
     if table.ndim == 2 and len(table) in (3, 6) and table.shape[1] > _MOST_COLUMNS:
         table = table.T
-    if (
-        table.ndim != 2
-        or not 3 <= table.shape[1] <= max(_MOST_COLUMNS, len(names))
-        or table.dtype.kind not in "iuf"
-    ):
-        raise BadInput(
-            f"it holds {array.dtype} of shape {array.shape}; save one cloud a file, as (N, 3) numbers"
-        )
+    widths = range(3, max(_MOST_COLUMNS, len(names)) + 1)
+    if table.ndim != 2 or table.shape[1] not in widths or table.dtype.kind not in "iuf":
+        raise BadInput(f"it holds {array.dtype} of shape {array.shape}; save one cloud a file, as (N, 3)")
     check_count(len(table), "points")
     return from_named(names, list(table.T)) if names else from_unnamed(table)

@@ -13,14 +13,12 @@ from ssl3d.data.readers.shape import Shape
 NAME_THEM = "name its columns with --columns, such as --columns id,x,y,z,r,g,b"
 _AXIS = "(?:points?|pos|position|coord|coordinate|cartesian)?{0}(?:coord|coordinate|pos|[mc]?m|ft)?"
 _AXIS += "|points(?:m?xyz)?{1}|xyz{1}|"
+_HUE = "{1}f?|(?:diffuse|colou?r)?{0}|(?:rgba?|colou?rs?)[{1}{2}]"
 _SPELLINGS = {
     "x": _AXIS.format("x", 0) + "east|easting",
     "y": _AXIS.format("y", 1) + "north|northing",
     "z": _AXIS.format("z", 2) + "elev|elevation|height",
-    **{
-        hue: f"{hue[0]}f?|(?:diffuse|colou?r)?{hue}|(?:rgba?|colou?rs?)[{hue[0]}{i}]"
-        for i, hue in enumerate(("red", "green", "blue"))
-    },
+    **{hue: _HUE.format(hue, hue[0], i) for i, hue in enumerate(("red", "green", "blue"))},
     **{f"n{axis}": f"n{axis}|(?:nor)?norm(?:als?)?[{axis}{i}]" for i, axis in enumerate("xyz")},
     **{f"fdc{i}": f"fdc{i}" for i in range(3)},
     "packed": "rgba?",
@@ -50,9 +48,7 @@ def parse_columns(columns: str | None) -> list[str]:
     """Return the names in the value of `--columns`."""
     names = [name.strip() for name in columns.split(",")] if columns else []
     if columns and not has_axes(names):
-        raise BadInput(
-            f"--columns {columns} must name x, y and z, as in id,x,y,z,r,g,b,nx,ny,nz,intensity,label."
-        )
+        raise BadInput(f"--columns {columns} must name x, y and z, as in id,x,y,z,r,g,b,intensity,label.")
     return names
 
 
@@ -75,9 +71,8 @@ def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
             return None
         for place in places:
             del unused[place]
-        return (
-            np.stack([columns[place] for place in places], 1) if places[1:] else np.array(columns[places[0]])
-        )
+        taken = np.stack([columns[place] for place in places], 1)
+        return taken if len(places) > 1 else taken[:, 0]
 
     points, colors, normals = take("x", "y", "z"), take("red", "green", "blue"), take("nx", "ny", "nz")
     if colors is None and (splat := take("fdc0", "fdc1", "fdc2")) is not None:
@@ -97,20 +92,21 @@ def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
 
 def from_unnamed(table: np.ndarray) -> Shape:
     """Return the shape in columns without names: x, y, z, then perhaps normals and colours."""
-    width = table.shape[1]
-    if width == 3:
+    if (width := table.shape[1]) == 3:
         return Shape(table)
     rows = table[:: 1 + len(table) // 10_000].astype(float)
     rows = rows[np.isfinite(rows[:, :3]).all(1)]
-    whole = (rows % 1 == 0).all(0)
-    if len(rows) > 3 and whole[0] and ((np.diff(rows[:, 0]) > 0).all() or not whole[1:4].any()):
-        raise BadInput(f"its first column may be x or a point number; {NAME_THEM}")
     names, notes = ["x", "y", "z"] + [""] * (width - 3), []
     for kind, roles, fits in (("normals", "nx ny nz", _are_normals), ("colours", "r g b", _are_colors)):
         free = [start for start in range(3, width - 2) if not any(names[start : start + 3])]
         if len(starts := [start for start in free if fits(rows[:, start : start + 3])]) == 1:
             names[starts[0] : starts[0] + 3] = roles.split()
             notes.append(f"columns {starts[0] + 1} to {starts[0] + 3} have no names and were taken as {kind}")
+    whole, steps = (rows % 1 == 0).all(0), np.diff(rows[:, 0])
+    numbered = whole[0] and ((steps > 0).all() or not whole[1:4].any())
+    timed = not names[3] and not whole[3] and (steps >= 0).all() and (steps > 0).sum() > len(steps) / 2
+    if len(rows) > 3 and (numbered or timed):
+        raise BadInput(f"its first column may be x or a point's number or time; {NAME_THEM}")
     if unused := ", ".join(str(place) for place, name in enumerate(names, 1) if not name):
         notes.append(f"columns without a name ({unused}) were left out; --columns names them")
     return replace(from_named(names, list(table.T)), notes=tuple(notes))
@@ -127,7 +123,5 @@ def _are_colors(triple: np.ndarray) -> bool:
     if not len(levels) or not (abs(levels - levels.round().clip(0, 255)) < 0.13).all():
         return False
     distinct = [len(np.unique(channel)) for channel in levels.T]
-    small = levels.max(0) < 32
-    return not (
-        small.all() or (small & (levels.min(0) > 0)).any() or min(distinct) <= min(32, max(distinct) / 3)
-    )
+    small, coarse = levels.max(0) < 32, min(distinct) <= min(32, max(distinct) / 3)
+    return not (coarse or small.all() or (small & (levels.min(0) > 0)).any())

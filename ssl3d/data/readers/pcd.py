@@ -30,21 +30,16 @@ def read_pcd(path: Path) -> Shape:
             raise BadInput("the FIELDS, SIZE, TYPE and COUNT of its header do not fit each other")
         size = header.get("POINTS") or header["WIDTH"] + header.get("HEIGHT", [])
         check_count(points := int(np.prod([int(each) for each in size], dtype=object)), "points")
-        names = [
-            field if count == 1 else "_"
-            for field, count in zip(fields, counts, strict=True)
-            for _ in range(count)
-        ]
+        names = np.repeat(np.where(np.equal(counts, 1), fields, "_"), counts).tolist()
         if text:  # It is a table. The declared float32 would round survey coordinates.
             columns = list(np.loadtxt(io.TextIOWrapper(file, "ascii"), ndmin=2).T)
         else:
-            mended = {
-                "fields": [f"f{place}" for place in range(len(fields))],
-                "count": counts,
-                "data": header["DATA"][0],
+            mended: dict = {key.lower(): header[key] for key in ("SIZE", "TYPE")} | {
+                "data": header["DATA"][0]
             }
-            mended |= {"size": header["SIZE"], "type": header["TYPE"], "points": points, "width": points}
-            content = io.BytesIO(MetaData.model_validate(mended).compose_header().encode() + file.read())
+            mended |= {"fields": [f"f{i}" for i in range(len(fields))], "count": counts}
+            metadata = MetaData.model_validate(mended | {"points": points, "width": points})
+            content = io.BytesIO(metadata.compose_header().encode() + file.read())
             records = PointCloud.from_fileobj(io.BufferedReader(content)).pc_data
             columns = [records[name] for name in records.dtype.names or ()]
     check_complete(len(columns[0]), points, "points")

@@ -1,5 +1,7 @@
 """From a shape to the cloud that networks see."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -41,25 +43,18 @@ def draw(shape: Shape, up: str, seed: int, most: int = MOST_POINTS, keep_order: 
     if shape.triangles is not None:
         sample = sample_surface(shape, most, random)
     else:
-        sample = shape.select(
-            np.arange(count) if keep_order else random.choice(len(shape.points), count, replace=False)
-        )
+        rows = np.arange(count) if keep_order else random.choice(len(shape.points), count, replace=False)
+        sample = shape.select(rows)
     points, centre, scale = normalise(torch.from_numpy(_turned(sample.points, up)))
-    cloud = sample.fields() | {
-        "points": points.half().numpy(),
-        "centre": centre.numpy(),
-        "scale": scale.numpy(),
-    }
+    cloud = sample.fields() | {"points": points.half().numpy()}
     with np.errstate(all="ignore"):  # A value that a point lacks becomes 0.
         if sample.normals is not None:
             normals = _turned(sample.normals.astype(float), up)
-            cloud["normals"] = (normals / np.linalg.norm(normals, axis=1, keepdims=True)).astype(np.float16)
+            normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+            cloud["normals"] = np.nan_to_num(normals, posinf=0, neginf=0).astype(np.float16)
         if sample.intensity is not None:
-            cloud["intensity"] = sample.intensity.astype(np.float32)
-    return cloud | {
-        name: np.nan_to_num(cloud[name], posinf=0, neginf=0)
-        for name in cloud.keys() & {"normals", "intensity"}
-    }
+            cloud["intensity"] = np.nan_to_num(sample.intensity.astype(np.float32), posinf=0, neginf=0)
+    return cloud | {"centre": centre.numpy(), "scale": scale.numpy()}
 
 
 def resized(cloud: Cloud, points: int) -> Cloud:
@@ -88,16 +83,15 @@ def sample_surface(mesh: Shape, count: int, random: np.random.Generator) -> Shap
     place, u, v = random.random((count, 3)).T
     corners, root = mesh.triangles[areas.searchsorted(place * areas[-1], side="right")], np.sqrt(u)
     weights = np.stack([1 - root, root * (1 - v), root * v], 1)
-    fields: dict = {
-        name: np.einsum("nc,nc...->n...", weights, values[corners]) for name, values in mesh.fields().items()
-    }
+    blend = partial(np.einsum, "nc,nc...->n...", weights)
+    fields: dict = {name: blend(values[corners]) for name, values in mesh.fields().items()}
     if mesh.colors is not None:
-        fields["colors"] = (
-            mesh.texture(corners, weights) if mesh.texture else fields["colors"].round().astype(np.uint8)
-        )
+        colors = mesh.texture(corners, weights) if mesh.texture else fields["colors"].round()
+        fields["colors"] = colors.astype(np.uint8)
     if mesh.parts is not None:
         fields["parts"] = mesh.parts[corners[np.arange(count), weights.argmax(1)]]
-    return Shape(**fields | {"normals": _face_vectors(mesh.points[corners])})
+    fields["normals"] = _face_vectors(mesh.points[corners])
+    return Shape(**fields)
 
 
 def triangle_areas(mesh: Shape) -> np.ndarray:

@@ -19,42 +19,36 @@ _TO_GLB = "import sys, cascadio; cascadio.step_to_glb(*sys.argv[1:], tol_angular
 def read_gltf(path: Path) -> Shape:
     """Return all of a scene's meshes, or else its points, where the scene places them."""
     import trimesh
+    from trimesh.exchange.gltf import load_glb, load_gltf
 
-    scene = trimesh.load_scene(path, process=False)
+    with path.open("rb") as file:
+        load: Any = load_glb if path.suffix.lower() == ".glb" else load_gltf
+        loaded = load(file, resolver=trimesh.resolvers.FilePathResolver(str(path)))
+    for own in loaded["geometry"].values():  # trimesh would keep the low byte of Blender's 16-bit colours.
+        own["vertex_colors"] = color_bytes(own.get("vertex_colors"))
+    scene = trimesh.load_scene(loaded)
     placed = [(pose, scene.geometry[name]) for pose, name in map(scene.graph.get, scene.graph.nodes_geometry)]
-    kind = (
-        trimesh.Trimesh
-        if any(isinstance(part, trimesh.Trimesh) for _, part in placed)
-        else trimesh.PointCloud
-    )
-    placed = [(pose, part) for pose, part in placed if isinstance(part, kind)]
-    check_count(
-        sum(max(len(part.vertices), len(getattr(part, "faces", ()))) for _, part in placed), "points or faces"
-    )
+    meshes = [(pose, part) for pose, part in placed if isinstance(part, trimesh.Trimesh)]
+    placed = meshes or [(pose, part) for pose, part in placed if isinstance(part, trimesh.PointCloud)]
+    check_count(sum(len(part.vertices) for _, part in placed), "points")
+    check_count(sum(len(part.faces) for _, part in meshes), "faces")
     if not placed or not all(part.vertices.any() for _, part in placed):
-        raise BadInput(
-            "it holds no points, or compressed ones; export it without Draco or meshopt compression"
-        )
+        raise BadInput("it holds no points, or compressed ones; export it without Draco or meshopt")
     starts = np.cumsum([0] + [len(part.vertices) for _, part in placed])
     shape = Shape(np.concatenate([trimesh.transform_points(part.vertices, pose) for pose, part in placed]))
-    if kind is trimesh.Trimesh:  # A mirrored part is wound the other way.
+    if meshes:  # A mirrored part is wound the other way.
         faces = [part.faces[:, :: -1 if np.linalg.det(pose) < 0 else 1] for pose, part in placed]
         corners = np.concatenate([own + start for own, start in zip(faces, starts, strict=False)])
         shape = with_polygons(shape, corners.ravel(), np.full(len(corners), 3))
-    if all(part.visual.kind is None for _, part in placed):
+    if not any(own["vertex_colors"] is not None or own.get("visual") for own in loaded["geometry"].values()):
         return shape
 
     def texture(corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        owners, colors = (
-            starts.searchsorted(corners[:, 0], "right") - 1,
-            np.empty((len(corners), 3), np.uint8),
-        )
+        owners, colors = starts.searchsorted(corners[:, 0], "right") - 1, np.empty((len(corners), 3))
         for owner in np.unique(owners):
             rows = owners == owner
-            colors[rows] = _paint(
-                placed[owner][1].visual, corners[rows] - starts[owner], weights[rows]
-            ).round()
-        return colors
+            colors[rows] = _paint(placed[owner][1].visual, corners[rows] - starts[owner], weights[rows])
+        return colors.round().astype(np.uint8)
 
     vertices = np.arange(len(shape.points))[:, None]
     return replace(shape, colors=texture(vertices, np.ones(vertices.shape)), texture=texture)
@@ -63,12 +57,10 @@ def read_gltf(path: Path) -> Shape:
 def _paint(visual: Any, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return colours (n, 3): the product of the material's, its texture's and the vertices'."""
     colors, material = np.full((len(corners), 3), 255.0), getattr(visual, "material", None)
-    own = (
-        visual.vertex_colors
-        if visual.kind == "vertex"
-        else getattr(visual, "vertex_attributes", {}).get("color")
-    )
-    if (own := color_bytes(own)) is not None:
+    own = getattr(visual, "vertex_attributes", {}).get("color")
+    if (own := color_bytes(visual.vertex_colors if visual.kind == "vertex" else own)) is not None and len(
+        own
+    ):
         colors = np.einsum("nc,ncd->nd", weights, own[corners][..., :3])
     if material and material.baseColorFactor is not None:
         colors *= material.baseColorFactor[:3] / 255

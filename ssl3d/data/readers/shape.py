@@ -84,7 +84,7 @@ def cleaned(shape: Shape, published: bool = False) -> Shape:
     points = np.ascontiguousarray(shape.points, np.float64)
     triangles = shape.triangles if shape.triangles is not None and len(shape.triangles) else None
     shape = replace(shape, points=points, triangles=triangles, colors=color_bytes(shape.colors))
-    placed = ((points < _LARGEST_COORDINATE) & (points > -_LARGEST_COORDINATE)).all(1)
+    placed = np.asarray(((points < _LARGEST_COORDINATE) & (points > -_LARGEST_COORDINATE)).all(1))
     if triangles is None and not published and (at_origin := ~points.any(1)).sum() > 1:
         placed &= ~at_origin
     if not placed.all():

@@ -50,7 +50,7 @@ def read_las(path: Path) -> Shape:
 
 def _check_las_counts(path: Path) -> None:
     """laspy reads as many records as a header claims, and lazrs aborts on too many chunks."""
-    content = np.memmap(path, mode="r")
+    content = np.memmap(path, mode="r").data
     start, records, point_format = struct.unpack_from("<IIB", content, 96)
     table = struct.unpack_from("<q", content, start)[0] if point_format & 0x80 and start < len(content) else 0
     chunks = struct.unpack_from("<I", content, table + 4)[0] if 0 < table < len(content) else 0

@@ -88,13 +88,12 @@ def _parse(
                 return np.nan
             raise BadInput(f"has '{cell[:40]}'; write a number like -1234{',' if comma else '.'}5") from None
 
-    dtype = [(str(place), float if place in used else "U1") for place in range(width)]
-    converters = {place: value for place in used if place < width}
+    dtype = np.dtype([(str(place), float if place in used else "U1") for place in range(width)])
+    converters: dict = {place: value for place in used if place < width}
     try:
-        table = np.loadtxt(
-            islice(rows(), MOST_ELEMENTS + 1), dtype, None, separator, converters, quotechar='"', ndmin=1
-        )
+        limited = islice(rows(), MOST_ELEMENTS + 1)
+        table = np.loadtxt(limited, dtype, None, separator, converters, quotechar='"', ndmin=1)
     except ValueError as error:
         cause = error.__cause__ or f"('{line.strip()[:40]}') does not have {width} values like the others"
         raise BadInput(f"line {number} {cause}") from None
-    return [table[name] for name, _ in dtype]
+    return [table[str(place)] for place in range(width)]
