@@ -1,4 +1,4 @@
-"""Time the first sync of a made-up `full`, and then one with nothing new: python tools/time_sync.py FOLDER"""
+"""Time the first sync of a made-up `full`, and one with nothing new: python tools/time_sync.py FOLDER"""
 
 import random
 import sys

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mlflow.entities import Metric
 
@@ -13,16 +13,19 @@ from ssl3d.core.notation import flatten
 from ssl3d.core.settings import digest
 from ssl3d.runs import Folder, LoggedStep
 from ssl3d.runs.ablations import ListedRun
+from ssl3d.runs.metric_log import parse
 from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome
 from ssl3d.runs.shape_scores import SURFELS, TWIN
 from ssl3d.tracking import tags
 from ssl3d.tracking.pictures import Artifact, artifacts_of
 from ssl3d.tracking.store import Store
 
+T = TypeVar("T")
 GAIN, FLOOR = "_gain", "_floor"
 _MAIN_CURVE = 4
 """How many times the points of another curve the pretraining's loss and probes get."""
 _FEWEST_POINTS = 10
+_PROBE = b'"probe/'
 _ENVIRONMENT = ("code", "hardware", "ranks", "torch", "rung", "slurm_job")
 
 
@@ -90,9 +93,8 @@ class Content:
         weights = {key: _MAIN_CURVE if key == "loss" or key.startswith("probe/") else 1 for key in curves}
         share = max(_FEWEST_POINTS, budget // max(1, sum(weights.values())))
         for key, curve in curves.items():
-            if len(curve) > (most := share * weights[key]):
-                curve = [curve[index * (len(curve) - 1) // (most - 1)] for index in range(most)]
-            yield from (Metric(key, value, int(1000 * entry.time), entry.step) for entry, value in curve)
+            for entry, value in _spaced(curve, share * weights[key]):
+                yield Metric(key, value, int(1000 * entry.time), entry.step)
 
 
 class Control(NamedTuple):
@@ -103,19 +105,20 @@ class Control(NamedTuple):
 
 
 def read_content(
-    store: Store, listed: ListedRun, control: Control | None, problems: list[str]
+    store: Store, listed: ListedRun, control: Control | None, budget: int, problems: list[str]
 ) -> Content | None:
-    """Return None if the run has no sound record."""
+    """Return None if the run has no sound record. Curves are read as finely as `budget` points need."""
     folder = Folder(store.workspace.runs / listed.id)
     if not folder.file("record").exists() or not (run := read_outcome(folder, problems)):
         return None
     evaluations = read_evaluations(folder, listed.ids, problems, listed.forgotten)
-    entries = _read_log(run, problems)
+    most = max(_FEWEST_POINTS, budget // 10)
+    entries = _read_log(run, _MAIN_CURVE * most, problems)
     histories = {tags.SENT + listed.id: _history(run, entries, "", {})}
     headlines, pictured = [], {"": run}
     for name, outcome in evaluations.items():
         label, tag = re.sub("[(),]", "", name), tags.SENT + outcome.folder.path.name
-        steps = _read_log(outcome, problems)
+        steps = _read_log(outcome, most, problems)
         if steps or outcome.result:
             histories[tag] = _history(outcome, steps, label, _baselines(outcome, label, run))
             headlines += list(histories[tag].scores)[:1]
@@ -131,15 +134,26 @@ def read_content(
     return Content(run, _time(run, entries[:1]), parameters, labels, histories, artifacts_of(pictured))
 
 
-def _read_log(outcome: Outcome, problems: list[str]) -> list[LoggedStep]:
-    entries, log = [], outcome.folder.log
+def _read_log(outcome: Outcome, most: int, problems: list[str]) -> list[LoggedStep]:
+    """Return about `most` evenly spaced steps, and those with a probe. Parsing all would double a sync."""
+    log, lines = outcome.folder.log, []
     with noting(problems):
-        lines = len(log.lines())
-        entries = log.read()
-        # A kill may cut the last line short.
-        if len(entries) < lines - (outcome.state != "done") and outcome.state != "running":
-            problems.append(f"{log.path} has damaged lines. The curves leave them out.")
+        lines = log.lines()
+    if lines and outcome.state != "done" and not parse(lines[-1:]):
+        lines.pop()  # It is being written, or a kill has cut it short.
+    spaced = set(_spaced(range(len(lines)), most))
+    chosen = [line for index, line in enumerate(lines) if index in spaced or _PROBE in line]
+    entries = parse(chosen)
+    if len(entries) < len(chosen):
+        problems.append(f"{log.path} has damaged lines. The curves leave them out.")
     return entries
+
+
+def _spaced(items: Sequence[T], most: int) -> Sequence[T]:
+    """Return at `most` that many items, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return items
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
 def _history(

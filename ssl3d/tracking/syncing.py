@@ -162,7 +162,7 @@ class _Sync:
         if known and not run:
             return []  # A user has deleted it. Without the new stamp, it catches up if it is restored.
         damage: list[str] = []
-        content = read_content(self.store, listed, control, damage)
+        content = read_content(self.store, listed, control, budget, damage)
         self.problems += damage
         stamp = "" if damage else stamp  # Without a stamp, the damage is named again until it is repaired.
         if not content or not (run or content.has_begun):
