@@ -10,6 +10,7 @@ from ssl3d.core.errors import WorkFailed
 from ssl3d.tracking import tags
 from ssl3d.tracking.saved_view import SAVED_VIEW
 from ssl3d.tracking.store import Store, id_of
+from ssl3d.tracking.studies import SINGLE_RUNS
 
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # Without it the UI opens on chatbots' traces.
 
@@ -29,7 +30,9 @@ class Experiments:
         return [experiment for experiment in self._of(study) if tags.RETIRED in experiment.tags]
 
     def in_use(self) -> list[Experiment]:
-        return [x for x in self.claimed if _is_active(x) and tags.RETIRED not in x.tags]
+        """Return the experiments that syncs keep current: the newest study first, and single runs last."""
+        current = [x for x in self.claimed if _is_active(x) and tags.RETIRED not in x.tags]
+        return sorted(current, key=lambda experiment: experiment.tags[self.claim] == SINGLE_RUNS)
 
     def open(self, study: str, run_ids: Collection[str], studies: Collection[str]) -> Experiment | None:
         """Return the study's experiment, which a user may have deleted. It is made if there are `run_ids`."""

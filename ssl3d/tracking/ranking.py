@@ -32,7 +32,7 @@ def ranking_path(experiment_id: str) -> str:
 
 
 def ranking_page(store: Store, mlflow_url: str, query: Mapping[str, str]) -> str:
-    """Return the HTML for the query's `experiment`, by default the newest, sorted `by` a metric's key."""
+    """Return the HTML for the query's `experiment`, by default the newest study, sorted `by` a metric's key."""
     experiments = Experiments(store).in_use()
     asked = [x for x in experiments if x.experiment_id == query.get("experiment")]
     experiment, runs = None, []

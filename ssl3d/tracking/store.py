@@ -108,7 +108,7 @@ class Store:
             return "Check MLFLOW_TRACKING_URI, your login and the server, then sync again. Nothing is lost."
         return (
             f"If another version of MLflow made it, run `mlflow db upgrade` on it. If it is damaged, delete "
-            f"{self.folder}: sync rebuilds all but your notes."
+            f"{self.folder}: sync rebuilds all but your edits and registered models."
         )
 
     def get_run(self, mlflow_id: str | None) -> Run | None:
