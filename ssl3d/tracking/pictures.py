@@ -26,7 +26,10 @@ class Artifact(NamedTuple):
 
     def upload(self, client: MlflowClient, mlflow_id: str) -> None:
         if self.name == SHEET:
-            client.log_text(mlflow_id, "".join(_figure(*x) for x in self.pictures.items()), SHEET)
+            figures = "".join(_figure(caption, path) for caption, path in self.pictures.items())
+            client.log_text(
+                mlflow_id, f'<meta charset="utf-8"><body style="font-family: sans-serif">{figures}', SHEET
+            )
         else:
             client.log_artifact(mlflow_id, self.pictures[self.name], self.name.rpartition("/")[0] or None)
 

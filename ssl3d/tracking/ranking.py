@@ -21,7 +21,8 @@ _TEMPLATES = Environment(loader=PackageLoader("ssl3d.tracking"), autoescape=True
 
 class Column(NamedTuple):
     key: str
-    evaluation: str
+    dataset: str
+    task: str
     metric: str
     floor: float | None
     """The best score that any run's twin, `surfels` or an untrained run has."""
@@ -32,7 +33,7 @@ def ranking_path(experiment_id: str) -> str:
 
 
 def ranking_page(store: Store, mlflow_url: str, query: Mapping[str, str]) -> str:
-    """Return the HTML for the query's `experiment`, by default the newest study, sorted `by` a metric's key."""
+    """Return the HTML for the `experiment`, or else the newest study, sorted `by` a metric's key."""
     experiments = Experiments(store).in_use()
     asked = [x for x in experiments if x.experiment_id == query.get("experiment")]
     experiment, runs = None, []
@@ -62,6 +63,7 @@ def _columns(runs: list[Run]) -> list[Column]:
     keys = {key for run in runs for key in run.data.tags.get(tags.HEADLINES, "").splitlines()}
     for key in sorted(keys, key=column_order):
         evaluation, _, metric = key.rpartition("/")
+        dataset, _, task = evaluation.rpartition("/")
         floors = [run.data.metrics[key + FLOOR] for run in runs if key + FLOOR in run.data.metrics]
-        columns.append(Column(key, evaluation, metric, max(floors, default=None)))
+        columns.append(Column(key, dataset, task, metric, max(floors, default=None)))
     return columns

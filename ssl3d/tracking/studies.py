@@ -20,25 +20,31 @@ def read_studies(
 
     A `known` study that has been removed has no runs. One whose listing is damaged is left out.
     """
-    present, names = all_runs(workspace), ablation_names(workspace)
-    studies: dict[str, dict[str, ListedRun]] = {name: {} for name in sorted(known) if name not in names}
+    # Damage is named when a run is sent.
+    outcomes = {folder.path.name: read_outcome(folder, []) for folder in all_runs(workspace)}
+    records = {run_id: outcome.record for run_id, outcome in outcomes.items() if outcome}
+    names = ablation_names(workspace)
+    studies: dict[str, list[ListedRun]] = {name: [] for name in sorted(known) if name not in names}
     for name in names:
         with noting(problems):
-            studies[name] = {run.id: run for run in read_listing(workspace, name).runs}
-    listed = {run_id for runs in studies.values() for run_id in runs}
-    single = {x.path.name: read_outcome(x, []) for x in present if x.path.name not in listed}
-    return studies | {SINGLE_RUNS: _listing({id: run and run.record for id, run in single.items()})}
+            studies[name] = read_listing(workspace, name).runs
+    listed = {run.id for runs in studies.values() for run in runs}
+    named = name_runs(record for run_id, record in records.items() if run_id not in listed)
+    studies[SINGLE_RUNS] = [
+        ListedRun(id=x, name=named.get(x, ""), axes={}) for x in outcomes if x not in listed
+    ]
+    for runs in studies.values():
+        _add_controls([(run, records[run.id]) for run in runs if run.id in records])
+    return {name: {run.id: run for run in runs} for name, runs in studies.items()}
 
 
-def _listing(records: dict[str, Record | None]) -> dict[str, ListedRun]:
-    """List runs as a study would, with names that tell them apart and with their controls."""
-    sound = [record for record in records.values() if record]
-    names = name_runs(sound)
-    untrained = {
-        _network(record): record.id for record in sound if record.settings["pretext"]["name"] == "none"
-    }
-    controls = {x.id: untrained.get(_network(x)) for x in sound if x.id not in untrained.values()}
-    return {id: ListedRun(id=id, name=names.get(id, ""), axes={}, control=controls.get(id)) for id in records}
+def _add_controls(runs: list[tuple[ListedRun, Record]]) -> None:
+    """Give a run that was launched without a control the untrained run of its network and seed, if any."""
+    untrained = {run.id: _network(x) for run, x in runs if x.settings["pretext"]["name"] == "none"}
+    controls = {network: run_id for run_id, network in untrained.items()}
+    for run, record in runs:
+        if not run.control and run.id not in untrained:
+            run.control = controls.get(_network(record))
 
 
 def _network(record: Record) -> str:

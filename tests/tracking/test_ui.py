@@ -114,7 +114,9 @@ def add_study(workspace):
         twin = {} if pretext == "none" else {"twin": {"svm_accuracy": 0.55}}
         add_evaluation(runs[-1], score, picture=True, baselines=twin | {"surfels": {"svm_accuracy": 0.7}})
     add_evaluation(runs[0], None, "modelnet40/finetune").write("failure", {"cause": "<b>Out of memory.</b>"})
-    (runs[1].model).mkdir()
+    for run, score in zip(runs[1:], (0.8, 0.81), strict=True):
+        add_evaluation(run, {"miou": score}, "shapenetpart/partseg", picture=True)
+    runs[1].model.mkdir()
     add_ablation(workspace, "study", runs)
     return runs
 
@@ -125,14 +127,17 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
 
     def ranking():
         page.get_by_text("floor 70.0").wait_for()
-        return [cell.split() for cell in page.locator("tbody td").all_inner_texts()]
+        return [
+            [cell.strip() for cell in row.locator("td").all_inner_texts()]
+            for row in page.locator("tbody tr").all()
+        ]
 
-    expected = [["87.5", "+32.5"], ["62.5", "+7.5"], ["50.0"]]
+    expected = [["87.5 +32.5", "80.0 -1.0"], ["62.5 +7.5", ""], ["50.0", "81.0"]]
     with open_page(ui.url) as page:
         page.get_by_text("No run has begun yet").wait_for()
         with locked(ui.workspace.root / "mlflow"):  # No sync sees half of the study.
             best = add_study(ui.workspace)[1]
-        until(lambda: list(ui.workspace.root.glob("mlflow/artifacts/*")))  # Pictures come last.
+        until(lambda: len(list(ui.workspace.root.glob("mlflow/artifacts/*/*/trained.html"))) == 2)
         page.goto(ui.url)
         assert ranking() == expected
         assert (
@@ -155,6 +160,9 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
         with page.expect_response(lambda x: "tsne.png" in x.url and "get-artifact" in x.url) as picture:
             page.get_by_label("tsne.png", exact=True).click()
         assert picture.value.ok
+        page.get_by_label("trained.html", exact=True).click()
+        page.frame_locator("iframe").get_by_text("shapenetpart/partseg/tsne.png").wait_for()
+        assert page.get_by_text("Welcome to MLflow Assistant").count() == 0
         page.get_by_role("tab", name="Overview").click()
         with page.expect_popup() as tab:
             page.get_by_role("link", name="Open the ranking").click()
@@ -166,7 +174,6 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
         page.get_by_role("button", name="Compare").click()
         page.get_by_text("Comparing 3 Runs").wait_for()
         assert {"mae", "byol", "none"} <= set(page.locator("tr", has_text="pretext").inner_text().split())
-        assert page.get_by_text("Welcome to MLflow Assistant").count() == 0
         page.go_back()
 
         page.get_by_role("link", name="Search and chart in MLflow").click()
@@ -178,7 +185,7 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
         add_ablation(ui.workspace, "later", [best])
         until(lambda: (later := client.get_experiment_by_name("later")) and later.tags.keys() >= {SAVED_VIEW})
         page.goto(ui.url)
-        assert ranking() == expected[:1]
+        assert ranking() == [["87.5 +32.5", "80.0"]]
         page.get_by_role("link", name="study", exact=True).click()
         page.get_by_role("link", name="<i>mine</i>").wait_for()
         assert ranking() == expected
