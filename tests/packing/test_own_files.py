@@ -5,6 +5,7 @@ import signal
 import time
 import tracemalloc
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -191,7 +192,7 @@ def test_the_bytes_depend_on_neither_the_path_nor_the_workers(cli, source, tmp_p
     write(source, [f"{i % 3}/{i}" for i in range(40)])
     alone = cli("data", "pack", source, "--name", "own")
     source.rename(tmp_path / "moved")
-    monkeypatch.setattr(reading, "count_workers", lambda paths: 3)
+    monkeypatch.setattr(reading, "count_workers", lambda paths: 2)
     assert cli("data", "pack", tmp_path / "moved", "--name", "again")["fingerprint"] == alone["fingerprint"]
 
 
@@ -237,17 +238,25 @@ def test_memory_does_not_hold_the_clouds(cli, source):
 def test_an_interrupted_pack_leaves_no_process_and_no_dataset(cli, spawn, source, workspace, ending):
     source.mkdir()
     np.savetxt(source / "0.xyz", np.random.default_rng(0).random((20000, 3)))
-    for i in range(1, 400):
+    for i in range(1, 2000):
         (source / f"{i}.xyz").symlink_to("0.xyz")
     process = spawn("data", "pack", source, "--name", "own", start_new_session=True)
-    while len(workers := psutil.Process(process.pid).children()) < 3:
+    clouds = workspace.cache / "packing/own/clouds"
+    while not (clouds.exists() and clouds.stat().st_size):
         assert process.poll() is None
         time.sleep(0.005)
+    workers = psutil.Process(process.pid).children()
+    assert workers
     # A terminal sends Ctrl-C to every process, whereas a kill reaches the parent alone.
     (os.killpg if ending == signal.SIGINT else os.kill)(process.pid, ending)
     # The workers share these pipes, which close only when all have ended.
     assert "Traceback" not in process.communicate(timeout=120)[1] or ending == signal.SIGKILL
-    assert all(worker.status() == "zombie" for worker in psutil.wait_procs(workers, timeout=0.5)[1])
+    deadline = time.monotonic() + 60
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            while worker.status() != "zombie":
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
     assert not list(workspace.datasets.glob("*"))
     write(source / "few", ["a"])
     cli("data", "pack", source / "few", "--name", "own")

@@ -10,7 +10,7 @@ import trimesh
 from scipy.spatial.transform import Rotation
 
 from ssl3d.data import open_dataset
-from ssl3d.data.packing import PackSettings, own, pack
+from ssl3d.data.packing import PackSettings, own, pack, reading
 
 
 @pytest.fixture
@@ -141,6 +141,24 @@ def test_kept_work_follows_edits_classes_and_settings_and_does_not_pile_up(sides
     assert_as_fresh()
     for settings in ({"up": "z"}, {"seed": 1}, {"columns": "y,x,z"}, {"no_classes": True}):
         assert_as_fresh(**settings)
+
+
+def test_a_dataset_from_before_normals_stays_as_it_is_until_replaced(cli, source, workspace, monkeypatch):
+    source.mkdir()
+    trimesh.creation.box().export(source / "box.stl")
+    draw, words = reading.draw, ("data", "pack", source, "--name", "own")
+
+    def without_normals(*given, **named):
+        return {field: values for field, values in draw(*given, **named).items() if field != "normals"}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "draw", without_normals)
+        before = cli(*words)
+    shutil.rmtree(workspace.cache)
+    again = cli(*words)
+    assert again["fingerprint"] == before["fingerprint"]
+    assert "normals, which --replace stores" in str(again["notes"])
+    assert "normals" in cli(*words, "--replace")["fields"]
 
 
 def test_damaged_kept_work_is_never_stored(cli, source, workspace):

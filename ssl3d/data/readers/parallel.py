@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +42,7 @@ def map_in_order(
         return
     from joblib import Parallel, delayed
 
+    resource_tracker.ensure_running()  # Starting it later would undo the mask below.
     # joblib would run ahead of a slow consumer without limit, so it gets the jobs in rounds.
     options = {"initializer": _start_worker, "initargs": (os.getpid(),), "idle_worker_timeout": 10}
     task, size = delayed(lambda job: list(work(job))), 128 * workers
@@ -66,4 +68,5 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
