@@ -2,8 +2,12 @@ import numpy as np
 import pytest
 import trimesh
 
+from ssl3d import evaluation, training
+from ssl3d.data.packing import PackSettings, pack
 from ssl3d.data.readers import Shape
+from ssl3d.inference import predict
 from ssl3d.inference.scans import scan_pieces
+from ssl3d.runs import Folder
 
 ROOM = np.random.default_rng(0).random((3000, 3)) * [6.02, 3.9, 1] + 5e6
 BOX = trimesh.creation.box([5.9, 3.9, 1]).subdivide().subdivide()
@@ -23,3 +27,24 @@ def test_each_point_is_answered_once_by_a_cube_near_it(scan):
 def test_without_cubes_the_scan_is_the_one_piece(edge):
     [(piece, rows)] = scan_pieces(scan := Shape(ROOM), edge)
     assert (piece is scan, rows) == (True, slice(None))
+
+
+def test_a_segmenter_of_cubes_labels_a_whole_scan_in_its_own_coordinates(workspace, tmp_path):
+    def room(seed, cubes):
+        """Its parts are the two halves of each cube, which a network that saw it whole could not tell."""
+        points = np.random.default_rng(seed).random((400 * cubes, 3)) * [2 * cubes - 0.1, 1.9, 0.5]
+        return np.column_stack([points + 5e6, points[:, 0] % 2 > 1])
+
+    (tmp_path / "rooms").mkdir()
+    for seed in range(5):
+        np.save(tmp_path / f"rooms/{seed}.npy", room(seed, 4))
+    pack(workspace, tmp_path / "rooms", "rooms", PackSettings(cube=2, columns="x,y,z,label", up="z"))
+    encoder = {"name": "pointnet-plain", "preset": "tiny"}
+    run = training.plan_run(workspace, {"encoder": encoder, "pretext": "none", "points": 128})
+    training.pretrain(workspace, run)
+    task = {"task": "partseg", "dataset": "rooms", "train": {"steps": 60, "batch_size": 8, "lr": 0.01}}
+    evaluation.evaluate(workspace, record := evaluation.plan_evaluation(workspace, run, task))
+    scan = room(9, 7)
+    [prediction] = predict(Folder.of(workspace, record).path, scan[:, :3], workspace=workspace)
+    assert np.array_equal(prediction.shape.points, scan[:, :3])
+    assert (prediction.shape.parts == scan[:, 3]).mean() > 0.8
