@@ -15,7 +15,9 @@ from ssl3d import evaluation, tracking, training
 from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
 from ssl3d.report.study import read_study
+from ssl3d.runs import Folder
 from ssl3d.runs.ablations import ablation_names, read_listing
+from ssl3d.runs.outcomes import read_evaluations
 
 ACTIONS = ["launch", "override", "rerun", "repack", "cancel", "edit", "sync"]
 OVERRIDES = [["seed=[0,1]"], ["train.steps=3"], ["evaluate.limit=4"]]
@@ -110,14 +112,16 @@ class History:
             found = client.search_runs([synced.experiments[study]]) if study in synced.experiments else []
             runs = {run.data.tags["ssl3d.id"]: run for run in found}
             assert len(runs) == len(found)
+            assert runs.keys() >= {
+                self.origins[id]["run"] for id in self.finished[study] & self.origins.keys()
+            }
             for (name, id), note in self.notes.items():
                 assert name != study or runs[id].data.tags[NOTE] == note
-            scored = {id: [] for id in runs}
-            for outcome in read_study(self.workspace, study).evaluated:
-                scored[outcome.record.run].append(outcome)
-            for id, outcomes in scored.items():
-                shown = {key: x for key, x in runs[id].data.metrics.items() if key.endswith("/mean")}
-                keys = {re.sub("[()]", "", f"{x.name}/mean"): x.record.id for x in outcomes}
+            for id, run in runs.items():
+                (listed,) = (each for each in self.listed(study) if each.id == id)
+                outcomes = read_evaluations(Folder(self.workspace.runs / id), listed.ids, []).values()
+                keys = {re.sub("[(),]", "", f"{x.name}/mean"): x.record.id for x in outcomes if x.result}
+                shown = {key: x for key, x in run.data.metrics.items() if key.endswith("/mean")}
                 assert shown == pytest.approx({key: self.origins[id]["score"] for key, id in keys.items()})
             for id in self.random.sample(sorted(runs), min(2, len(runs))):
                 self.notes[study, id] = f"note {next(self.counter)}"
@@ -152,7 +156,7 @@ class History:
                 assert len(set(map(str, labelled))) == len(labelled)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, 6])
 def test_no_history_loses_a_result_or_a_note_or_shows_a_stale_score(studies, plugins, seed):
     history = History(studies, plugins, seed)
     for action in ["launch", "sync", *history.random.sample(ACTIONS * 2, 2 * len(ACTIONS)), "launch", "sync"]:
