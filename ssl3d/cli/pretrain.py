@@ -26,6 +26,10 @@ def pretrain(workspace: Workspace, settings: Assignments = None, rerun: Rerun = 
     headline = {name: metrics.get(name) for name in ("loss", "clouds_per_second")}
     document = {"id": record.id, "name": record.name, "path": path, **headline, **result}
     shown = [f"Run {record.id} ({record.name}) is done: {path}"]
+    if engine := result["environment"].get("engine"):
+        shown.append(
+            ", ".join(f"engine.{key}={value}".lower() for key, value in engine.items() if value is not None)
+        )
     if metrics:
         shown.append(table(["metric", "value"], ([name, f"{value:.5g}"] for name, value in metrics.items())))
     if result["collapsed"]:

@@ -107,14 +107,24 @@ def choices_in(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def full_config(
-    users: Mapping[str, Any], *, zero: int, flat: bool, exchange: str, offload: bool, passes: int
+    users: Mapping[str, Any],
+    *,
+    zero: int,
+    flat: bool,
+    exchange: str,
+    offload: bool,
+    passes: int,
+    gathered: int,
 ) -> dict[str, Any]:
-    """Return the configuration for a step of that many backward `passes`."""
+    """Return the configuration for a step of that many backward `passes`.
+
+    Stage 3 fetches ahead until that many parameters are `gathered`.
+    """
     tuning: dict[str, Any] = {"contiguous_gradients": False}  # A bucket would only copy the flat gradient.
     if not flat:
         # DeepSpeed's own sizes exceed most networks, so nothing would overlap or stay sharded.
         tuning = {"overlap_comm": True, "reduce_bucket_size": 10_000_000, "stage3_max_reuse_distance": 0}
-        tuning |= {"stage3_prefetch_bucket_size": 10_000_000, "stage3_max_live_parameters": 200_000_000}
+        tuning |= {"stage3_prefetch_bucket_size": gathered, "stage3_max_live_parameters": gathered}
     fixed: dict[str, Any] = {
         "stage": zero,
         "parameter_alignment": not flat,

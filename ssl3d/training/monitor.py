@@ -1,5 +1,6 @@
 """Watching the representation while it trains: a quick probe, and a check for collapse."""
 
+import logging
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,6 +15,8 @@ from ssl3d.data import DatasetInfo, describe, open_dataset
 from ssl3d.encoders import Encoder
 from ssl3d.encoders.features import pooled_features
 from ssl3d.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 # A probe scores this many shapes, or all of a smaller dataset. Below the last number it would be noise.
 _MOST_SHAPES, _USUAL_SHAPES, _FEWEST_SHAPES = 1024, 256, 64
@@ -84,6 +87,16 @@ class Monitor:
         return step % self.every == 0 or step == self.steps
 
     def probe(self) -> dict[str, float]:
+        """Return the scores, or none if that fails: a curve is not worth the training."""
+        try:
+            return self._scores()
+        except Exception as error:
+            log.warning(
+                "The periodic probe failed, and training goes on. %s: %s", type(error).__name__, error
+            )
+            return {}
+
+    def _scores(self) -> dict[str, float]:
         features = pooled_features(self.encoder, self.points).double()
         if not features.isfinite().all():
             return {}

@@ -102,6 +102,26 @@ class Plugin(Objective):
         return {"loss": self.sparse(features[chosen]).sum() / len(points)}
 
 
+class Branching(Plugin):
+    """Which of its layers a step uses depends on the data, and so on the rank."""
+
+    def forward(self, points):
+        features = self.dense[0](points.mT).mT
+        return {"loss": (self.sparse[0](features) if points.mean() > 0 else features).square().mean()}
+
+
+def branching_moments(world):
+    torch.manual_seed(0)
+    settings = settings_for("byol").replace(clip=0)
+    with make_engine(Branching(), settings, SEED, world, ENGINES["zero0"]).started() as engine:
+        for step, signs in enumerate([(1, -1), (-1, -1), (-1, 1)]):
+            points = boxes(5)["points"]
+            engine.step(
+                step, [{"points": points + signs[place]} for place in engine.division.own_micro_batches]
+            )
+        return torch.cat([moments.flatten() for moments in engine.optimiser.moments])
+
+
 def shared_gradient(encoder, method, division):
     """One rank's weighted loss and gradient on a micro-batch of 8, and then its running statistics."""
     torch.manual_seed(0)
@@ -142,6 +162,7 @@ def reached_by(world, folder):
     if world.size == 2:
         for name in ("ddp", "zero0-flat", "zero0", "zero2", "zero3"):
             reached["bf16", name] = states("byol", ENGINES[name]._replace(exchange="bf16"), world)
+        reached["branching"] = branching_moments(world)
         with traced():
             reached["compiled"] = states("simclr", ENGINES["zero0-flat"], world, compile=True)
     if world.size == 3:

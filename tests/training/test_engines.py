@@ -227,6 +227,11 @@ def test_three_ranks_give_a_micro_batchs_loss_gradient_and_statistics(reached, c
         torch.testing.assert_close(own, statistics, rtol=1e-3, atol=1e-4)
 
 
+def test_a_parameter_that_some_ranks_or_steps_leave_unused_holds_nobody_up(reached):
+    for moments in reached(2, "branching"):
+        torch.testing.assert_close(moments, cases.branching_moments(ALONE))
+
+
 def test_a_compiled_step_shares_its_statistics_and_its_loss(reached):
     assert_follows_reference(joined(reached(2, "compiled")), "simclr", 2)
 

@@ -33,3 +33,16 @@ def test_a_short_run_probes_enough_shapes_or_none(cli, monkeypatch):
     assert "probe/knn_accuracy" not in cli(*run, "dataset=simpleshape-20")["metrics"]
     assert counts == [256]
     assert "64 shapes" in cli(*run, "dataset=simpleshape-300", "monitor.dataset=simpleshape-20", status=2)
+
+
+def test_a_probe_that_fails_costs_no_training(cli, monkeypatch):
+    monkeypatch.setattr(torch.linalg, "cholesky", lambda _: 1 / 0)
+    run = (
+        "encoder=pointnet-plain",
+        "pretext=mae",
+        *RUN[:2],
+        "dataset=simpleshape-300",
+        *RUN[3:],
+        "train.steps=2",
+    )
+    assert cli("pretrain", *run)["metrics"].keys() & {"loss", "probe/knn_accuracy"} == {"loss"}

@@ -39,10 +39,30 @@ class Prepared:
         self.accelerator.sync_gradients = wanted
         return self.reducer.no_sync() if self.reducer and not wanted else nullcontext()
 
+    def backward(self, loss: Tensor) -> None:
+        if self.reducer:
+            loss = _Reaching.apply(loss, *self.reducer.parameters())
+        self.accelerator.backward(loss)
+
     def finish_step(self) -> None:
         """Apply the gradients, unless DeepSpeed has done so in the last backward pass."""
         self.optimiser.step()
         self.optimiser.zero_grad()
+
+
+class _Reaching(torch.autograd.Function):
+    """Makes the backward pass visit every parameter, so that no bucket waits for one that went unused.
+
+    DDP's own search for those would wait for the GPU, and warns when it finds none.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 @contextmanager
@@ -77,15 +97,20 @@ def _prepare(
     flat, plugin = strategy.step == "flat", None
     if strategy.zero is not None:
         _import_deepspeed()
-        choices = {"zero": strategy.zero, "exchange": strategy.exchange, "offload": strategy.offload}
-        config = full_config(strategy.config or {}, flat=flat, passes=passes, **choices)  # type: ignore[arg-type]
+        config = full_config(
+            strategy.config or {},
+            zero=strategy.zero,
+            flat=flat,
+            exchange=strategy.exchange,
+            offload=strategy.offload,
+            passes=passes,
+            gathered=_own_size(model) + 2 * max(map(_own_size, model.children()), default=0),
+        )
         plugin = deepspeed_plugin(config)
     if world.device.type == "cpu":
         # Accelerator(cpu=True) would drop DeepSpeed, and without this each rank would think itself alone.
         PartialState(cpu=True)
-    buckets = DistributedDataParallelKwargs(
-        bucket_cap_mb=BUCKET_MB, gradient_as_bucket_view=True, find_unused_parameters=not flat
-    )
+    buckets = DistributedDataParallelKwargs(bucket_cap_mb=BUCKET_MB, gradient_as_bucket_view=True)
     accelerator = Accelerator(
         mixed_precision="no",
         deepspeed_plugin=plugin,
@@ -108,6 +133,10 @@ def _prepare(
     if reducer and strategy.exchange == "bf16":
         reducer.register_comm_hook(world.size, average_in_bf16)
     return Prepared(accelerator, engine, prepared_optimiser, reducer)
+
+
+def _own_size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters(recurse=False))
 
 
 def average_in_bf16(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Self, TypeVar
 
 from torch import Tensor
 
-from ssl3d.core.allocator import release_freed_memory
+from ssl3d.core.allocator import returning_freed_memory, trim_memory
 from ssl3d.data import Batch
 from ssl3d.layers.norm import sharing_statistics
 from ssl3d.pretexts import Objective, Scalars, Teacher
@@ -75,6 +75,7 @@ class Engine(ABC):
             for name, tensor in (*self.objective.named_parameters(), *self.objective.named_buffers()):
                 saved.read_whole(f"model/{name}", tensor.data)
         with (
+            returning_freed_memory() if self.strategy.zero else nullcontext(),
             sharing_statistics(self.objective, self.division),
             closing(self.gradients),
             self._prepared(speed_up and partial(speed_up, self.gradients)),
@@ -85,7 +86,7 @@ class Engine(ABC):
                     for order, moment in enumerate(self.optimiser.moments_of(piece), 1):
                         saved.read(f"moment{order}/{piece.name}", piece.start, moment)
                 saved.close()
-            release_freed_memory()
+            trim_memory()
             yield self
         for parameter in self.objective.parameters():
             vars(parameter).clear()  # DeepSpeed's notes on a parameter keep all its buffers alive.

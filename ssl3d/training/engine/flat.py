@@ -65,5 +65,5 @@ class FlatEngine(Engine):
                 each.append({name: value.clone() for name, value in output.scalars.items()})
             scalars = mean_of(each)
         with heartbeat.waiting():
-            self.prepared.accelerator.backward(self.prepared.model(gradient))
+            self.prepared.backward(self.prepared.model(gradient))
         return scalars

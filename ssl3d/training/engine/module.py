@@ -78,7 +78,7 @@ class ModuleEngine(Engine):
                 loss, scalars = self.prepared.model(partial(self.gradients.loss, batch, seed))
                 # The first backward pass may be slow with no step to compare with, so it counts as work.
                 with heartbeat.waiting() if self._has_stepped else nullcontext():
-                    self.prepared.accelerator.backward(loss)
+                    self.prepared.backward(loss)
             each.append(scalars)
         self._has_stepped = True
         return mean_of(each)
