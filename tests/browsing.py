@@ -21,7 +21,8 @@ def open_page(url, width=1800, height=1000):
         page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(240_000)
         page.route(
-            lambda url: not url.startswith(("file:", "blob:", "http://127.0.0.1:")), lambda route: route.abort()
+            lambda url: not url.startswith(("file:", "blob:", "http://127.0.0.1:")),
+            lambda route: route.abort(),
         )
         page.goto(url)
         yield page

@@ -17,6 +17,8 @@ CLOUDS_AT_ONCE = 32
 class TaskNetwork(nn.Module):
     """`forward` maps clouds (B, N, C) to the head's outputs and the encoder's penalty."""
 
+    encoder: Encoder
+
     @torch.no_grad()
     def outputs(self, clouds: Tensor) -> Tensor:
         """Return the head's outputs for any number of clouds (B, N, C), in fp32 and on the CPU."""

@@ -1,5 +1,6 @@
 """Weights out of a workspace, and official checkpoints in."""
 
+import hashlib
 import io
 import logging
 import re
@@ -21,7 +22,7 @@ from ssl3d.encoders.size import SizedEncoder
 from ssl3d.encoders.transformer import TransformerSettings
 from ssl3d.models.checkpoints import read_checkpoint
 from ssl3d.models.official import encoder_keys
-from ssl3d.models.store import Model, ModelCard, refuse_to_replace, save_weights
+from ssl3d.models.store import Model, ModelCard, refuse_file, refuse_to_replace, save_weights
 from ssl3d.models.strict import check_shapes
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,8 @@ def export_point_mae(model: Model, out: Path) -> Path:
 
     content, path = io.BytesIO(), out / "point-mae.pth"
     torch.save({"base_model": state}, content)
-    refuse_to_replace(path, content.getvalue())
+    refuse_file(out)
+    refuse_to_replace(path, hashlib.sha256(content.getvalue()).hexdigest())
     with atomically(path) as scratch:
         scratch.write_bytes(content.getvalue())
     return path

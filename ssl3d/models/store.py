@@ -1,8 +1,9 @@
 """A model's folder: `model.safetensors`, and `model.json` with its settings and the weights' hash."""
 
+import errno
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -59,17 +60,19 @@ class Model:
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        return safetensors.torch.load(self._content())
-
-    def verify(self) -> None:
-        self._content()
-
-    def _content(self) -> bytes:
+        """The tensors by name. The very bytes that were checked are loaded, even if the file is replaced."""
         path = self.folder / WEIGHTS
         content = path.read_bytes() if path.is_file() else b""
-        if hashlib.sha256(content).hexdigest() != self.sha256:
+        self._check(hashlib.sha256(content).hexdigest())
+        return safetensors.torch.load(content)
+
+    def verify(self) -> None:
+        self._check(_sha256(self.folder / WEIGHTS))
+
+    def _check(self, sha256: str | None) -> None:
+        if sha256 != self.sha256:
+            path = self.folder / WEIGHTS
             raise Damaged(f"{path} is missing or damaged: its hash is not that in {CARD}. {_REMEDY}")
-        return content
 
     def load(self, name: str, module: nn.Module) -> None:
         """Copy the stored module `name` into `module`, which must have exactly its tensors."""
@@ -103,36 +106,45 @@ def save_weights(folder: Path, card: ModelCard, weights: Mapping[str, Tensor], r
         key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, tensor in weights.items()
     }
-    content = safetensors.torch.save(copies)
-    document = {
+    document: dict[str, Any] = {
         "encoder": card.encoder.dump(),
         "points": card.points,
         "preprocessing": _PREPROCESSING,
         "head": card.head,
         "up": card.up,
         "modules": sorted({key.partition(".")[0] for key in weights}),
-        "sha256": hashlib.sha256(content).hexdigest(),
     }
     if not replace:
-        refuse_to_replace(folder / WEIGHTS, content)
-    if folder.exists():
-        _write(folder, content, document)
-    else:
-        with atomically(folder) as scratch:
-            _write(scratch, content, document)
+        refuse_file(folder)
+    with nullcontext(folder) if folder.exists() else atomically(folder) as target:
+        with atomically(target / WEIGHTS) as scratch:
+            try:
+                safetensors.torch.save_file(copies, scratch)
+            except safetensors.SafetensorError as error:
+                raise OSError(errno.EIO, str(error), str(folder / WEIGHTS)) from None
+            scratch.chmod(target.stat().st_mode & 0o666)  # safetensors would keep it from a shared group.
+            document["sha256"] = sha256 = _sha256(scratch)
+            if not replace:
+                refuse_to_replace(folder / WEIGHTS, sha256)
+        write_document(target / CARD, document, version=FORMAT)
 
 
-def refuse_to_replace(path: Path, content: bytes) -> None:
-    if path.parent.is_file():
-        raise BadInput(f"{path.parent} is a file. Give a folder with --out.")
-    if path.exists() and path.read_bytes() != content:
+def refuse_file(folder: Path) -> None:
+    if folder.is_file():
+        raise BadInput(f"{folder} is a file. Give a folder with --out.")
+
+
+def refuse_to_replace(path: Path, sha256: str | None) -> None:
+    if path.exists() and _sha256(path) != sha256:
         raise BadInput(f"{path} holds other weights. Give another folder with --out, or remove it.")
 
 
-def _write(folder: Path, weights: bytes, document: Mapping[str, Any]) -> None:
-    with atomically(folder / WEIGHTS) as scratch:
-        scratch.write_bytes(weights)
-    write_document(folder / CARD, document, version=FORMAT)
+def _sha256(path: Path) -> str | None:
+    """Return a file's hash without holding it in memory, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def open_model(model: str | Path, workspace: Workspace | str | Path | None = None) -> Model:
