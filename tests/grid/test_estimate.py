@@ -76,6 +76,8 @@ class Wide(Encoder):
         assert self.settings.does != "fail"
         if self.settings.does == "read values":
             points = points / float(points.max())
+        if self.settings.does == "reshape in place":
+            points = (points + 1).unsqueeze_(0)[0]
         return Encoding((features := self.layer(points)).mean(1), (Level(points, features),))
 
 
@@ -89,7 +91,7 @@ def test_a_plugin_is_counted_even_if_it_reads_values(monkeypatch, caplog):
         return count_operations(Network.of(run).with_head(1000))
 
     head = 500 * 256 + 256 * 256 + 256 * 50
-    for does in ("nothing odd", "read values"):
+    for does in ("reshape in place", "nothing odd", "read values"):
         assert counted(does).flops == pytest.approx(3 * 2 * (1000 * 3 * 500 + head), rel=0.15)
         assert counted(does).weight_bytes == 4 * 4 * 500
     assert not counted("fail").flops and "leaves out wide" in caplog.text

@@ -37,11 +37,16 @@ def test_launches_at_once_queue_each_job_once_in_arrays_within_the_limit(site):
         waits_for = site.user(f"squeue --noheader --array --jobs={run['evaluations'][0]['job']} --format=%E")
         assert sorted(re.findall(r"afterany:([\d_]+)", waits_for)) == sorted([generating, run["job"]])
 
+    assert site.ssl3d("clean", "jobs")["removed"] == []
+    assert "queued or running" in site.ssl3d("clean", "--ablation", "trial", status=2)
     assert site.ssl3d("cancel", run["id"])["cancelled"] == 2
     assert site.ssl3d(*launch, "--dry-run")["jobs"] == 2
     assert site.ssl3d("cancel", "--ablation", "trial")["cancelled"] == 7
     assert site.queue() == []
     assert states(site.ssl3d("status")) == ["planned"] * 4
+    site.ssl3d("clean", "--ablation", "trial")
+    site.ssl3d("clean", "jobs")
+    assert [path.name for path in site.workspace.root.glob("[jr]*/*")] == ["code"]
 
 
 def test_a_launcher_killed_while_submitting_is_completed_by_the_next(paused):

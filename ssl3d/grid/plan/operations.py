@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from ssl3d.core.fields import FIELDS
 from ssl3d.encoders import ENCODERS, EncoderSettings, build_encoder
@@ -122,6 +121,10 @@ _calls: dict[Hashable, _Call] = {}
 """Torch works out shapes slowly, and layers, views and pretexts repeat the same calls."""
 
 
+_QUESTIONS = {"__get__", "__len__", "dim", "numel", "size"}
+_RESHAPING_IN_PLACE = {"requires_grad_", "resize_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
+
+
 class _Counter(TorchFunctionMode):
     def __init__(self, calls: dict[Hashable, _Call] | None) -> None:
         """It repeats none of the `calls` on tensors without values, and adds to them."""
@@ -130,10 +133,14 @@ class _Counter(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if getattr(func, "__name__", "") in ("__get__", "dim", "size", "numel", "__len__"):
+        if (name := getattr(func, "__name__", "")) in _QUESTIONS:
             return func(*args, **kwargs or {})
+        if name in _RESHAPING_IN_PLACE and self.calls is not None:
+            raise NotImplementedError(f"{name} would alter an output that other calls share.")
         key = func, _signature(args), _signature(tuple((kwargs or {}).items()))
         if not (call := self.calls and self.calls.get(key)):
+            from torch.utils.flop_counter import FlopCounterMode  # It is slow to import.
+
             with FlopCounterMode(display=False) as products:
                 output = func(*args, **kwargs or {})
             # A view moves nothing, and a compiler fuses what is done in place.
@@ -150,7 +157,9 @@ class _Counter(TorchFunctionMode):
 
 def _signature(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
+        if "_signature" not in vars(value):  # Each of these questions passes through the device's mode.
+            vars(value)["_signature"] = value.shape, value.stride(), value.dtype, value.is_meta
+        return vars(value)["_signature"]
     if isinstance(value, list | tuple):
         return type(value), *map(_signature, value)
     return repr(value)
