@@ -2,7 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CUDA := .venv/cuda
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# pip would compile on one core, and the libraries' tests too. Like pip, this passes over files that fail.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib ssl3d || true
 
 .PHONY: demo install test test-cuda lint
 
@@ -31,10 +33,12 @@ $(BIN)/pip:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing ssl3d and its libraries into .venv, which takes a few minutes the first time."
 	$(INSTALL) .
+	@$(COMPILE)
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	@$(COMPILE)
 	touch $@ .venv/installed
 
 # `===` rules out a local version such as +cpu. All other packages are borrowed from .venv.

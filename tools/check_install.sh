@@ -19,7 +19,9 @@ case "${1:-}" in
 esac
 
 "${PYTHON:-python3}" -m venv clean
-clean/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$package"
+# Python compiles the few modules that are imported, which is far less than pip would.
+unset PYTHONDONTWRITEBYTECODE
+clean/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" "$package"
 clean/bin/ssl3d grid --ablation quick --launcher local
 test -s workspace/reports/quick/report.html
 test -s workspace/mlflow/mlflow.db
