@@ -101,6 +101,8 @@ def test_a_plugin_is_counted_even_if_it_reads_values(monkeypatch, caplog):
 def test_the_sites_own_rates_replace_the_targets(workspace):
     target, other_target = cost(workspace), cost(workspace, pretext="jepa")
     assert (target.hardware, target.rates_from) == ("H100", [])
+    toy = declared(workspace, **{"encoder.preset": "tiny", "pretext.preset": "tiny", "points": 64})
+    finish(toy, {"clouds_per_second": 3000}, environment={"hardware": "V100", "ranks": 1})
     trial = declared(workspace, seed=1)
     keep_rates(workspace, [Rate.of(trial.record().settings, "CPU (x86_64, threads: 1)", 10, "bench")])
     assert cost(workspace) == target and cost(workspace, on_gpu=False).gpu_hours == pytest.approx(100)

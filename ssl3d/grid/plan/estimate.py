@@ -125,7 +125,7 @@ def gpu_hours(plan: Plan, jobs: Sequence[Job]) -> float:
 
 def _speeds(plan: Plan, work: list[_Work], on_gpu: bool) -> Speeds:
     rates = (rate for rate in site_rates(plan.workspace) if rate.is_on_gpu == on_gpu)
-    return Speeds(rates, (x.network for x in work))
+    return Speeds(rates, {x.network for x in work if x.clouds})
 
 
 def _hours(work: list[_Work], speeds: Speeds) -> float:
@@ -163,7 +163,8 @@ def _pretraining(plan: Plan, run: Record, network: Network, models: int) -> _Wor
 def _evaluation(plan: Plan, record: Record, of: Network, models: int, encoded: set[str]) -> _Work:
     """`encoded` holds the datasets whose features the run's other evaluations have counted."""
     task: Any = task_of(record)
-    sizes = {split: min(x, task.limit or x) for split, x in plan.dataset(task.dataset).splits.items()}
+    data = task.source(plan.workspace, plan.describe)
+    sizes = {split: min(count, task.limit or count) for split, count in data.splits.items()}
     network = of.with_head(task.points, per_point="parts" in task.fields)
     if not isinstance(task, TrainingTask):
         stores = 0 if task.dataset in encoded else models
