@@ -75,15 +75,16 @@ def examine(
 def _trials(ablation: Ablation, cluster: Cluster, site: Site | None) -> Iterator[Values]:
     """Yield each encoder's first run, and its first whose step has collectives inside, where there is one."""
     tried = set()
-    requests = cache(
-        lambda name: (
-            site.fit(cluster.for_encoder(name)) if site else Cluster(gpus=min(1, len(visible_gpus())))
-        )
-    )
+
+    @cache
+    def request(encoder: str) -> Cluster:
+        asked = cluster.for_encoder(encoder)
+        return site.fit(asked) if site else Cluster(gpus=min(asked.ranks, len(visible_gpus())))
+
     for values in (each.values for each in ablation.combinations if not is_control(each)):
         run = RunSettings.read(values)
-        asked = requests(run.encoder.name)
-        kind = run.encoder.name, run.pretext.whole_batch and min(asked.ranks, run.train.micro_batches) > 1
+        asked = request(run.encoder.name)
+        kind = run.encoder.name, run.pretext.whole_batch and asked.ranks > 1
         if kind not in tried:
             tried.add(kind)
             yield _trial(run, values, asked.ranks, on_gpu=asked.gpus > 0)
@@ -92,22 +93,19 @@ def _trials(ablation: Ablation, cluster: Cluster, site: Site | None) -> Iterator
 def _trial(run: RunSettings, values: Values, ranks: int, *, on_gpu: bool) -> Values:
     """On a GPU this is the ablation's own run, cut short. A CPU gets the tiny networks."""
     if on_gpu:
-        train = run.train
-        micro_batch = max(2, min(train.micro_batch, train.batch_size // ranks))
-        batch = micro_batch * ranks * max(1, train.batch_size // (micro_batch * ranks))
         trial = {key: value for key, value in values.items() if not key.startswith("monitor")}
         trial |= {"train.epochs": None, "train.steps": 60, "train.log_every": 10}
         trial["train.compile_from"] = 1  # It climbs the ladder as a long run does.
         trial["points"] = min(run.cloud_points, 2048)
+        if "intensity" in run.encoder.inputs:  # Generated shapes have none.
+            trial["encoder.inputs"] = run.encoder.inputs.replace("+intensity", "")
     else:
-        micro_batch, batch = 4, 4 * ranks
         trial = {key: values[key] for key in ("encoder", "pretext")}
         trial |= {"encoder.preset": "tiny", "pretext.preset": "tiny", "points": 128}
-        trial |= {"engine": "deepspeed", "train.steps": 10}
-    sizes = {"train.batch_size": batch, "train.micro_batch_size": micro_batch}
+        trial |= {"engine": "deepspeed", "train.steps": 10, "train.batch_size": 4 * ranks}
     # In an ablation a list is an axis.
     trial = {key: [value] if isinstance(value, list) else value for key, value in trial.items()}
-    return trial | sizes | {"dataset": _DATASET, "monitor.every": 0}
+    return trial | {"dataset": _DATASET, "monitor.every": 0}
 
 
 def _brief(cluster: Cluster, site: Site) -> Cluster:
@@ -121,7 +119,7 @@ def _finding(scratch: Workspace, row: RunStatus) -> dict[str, Any]:
     no_trace = "The job left no trace. Can the compute nodes write to the workspace?"
     return {
         **{key: row.get(key) for key in ("id", "encoder", "pretext", "rung")},
-        **{key: environment.get(key) for key in ("hardware", "ranks")},
+        **{key: environment.get(key) for key in ("hardware", "ranks", "engine")},
         **{key: row["metrics"].get(key) for key in ("clouds_per_second", "memory_gib")},
         "fallbacks": row.get("fallbacks", {}),
         "cause": None if is_finished(row) else row["cause"] or no_trace,

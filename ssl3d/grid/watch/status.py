@@ -97,7 +97,7 @@ def run_status(name: str, run: Outcome, evaluations: Iterable[Outcome], queue: Q
 def _standing(outcome: Outcome, job: SubmittedJob | None, queue: Queue) -> dict[str, Any]:
     """Return the `state` and `cause` of a run or evaluation, and what else is known of its job."""
     if outcome.state == "done":
-        how = {key: x for key, x in outcome.environment.items() if key in ("rung", "fallbacks")}
+        how = {key: x for key, x in outcome.environment.items() if key in ("engine", "rung", "fallbacks")}
         return {"state": "done", "cause": None, **how}
     about: dict[str, Any] = {}
     if job and job.in_slurm:
