@@ -69,7 +69,7 @@ def count_operations(network: Network) -> Operations:
     return _counted[key]
 
 
-_counted: dict[Hashable, Operations] = {}
+_counted: dict[tuple[Network, type, type], Operations] = {}
 
 
 def _on_any_device(encoder: EncoderSettings, pretext: PretextSettings | None, network: Network) -> Operations:
