@@ -83,7 +83,11 @@ def run_status(name: str, run: Outcome, evaluations: Iterable[Outcome], queue: Q
         job = queue.by_key.get(evaluation.record.id)
         if job and job.state == "ended" and run.state != "done":
             job = None  # That job never came to this evaluation, so its end says nothing about it.
-        part: RunStatus = {"id": evaluation.record.id, "name": evaluation.name, "fingerprint": evaluation.fingerprint}
+        part: RunStatus = {
+            "id": evaluation.record.id,
+            "name": evaluation.name,
+            "fingerprint": evaluation.fingerprint,
+        }
         part |= _standing(evaluation, job, queue) | {"device_hours": _hours(evaluation)}
         row["evaluations"].append(part | {"headline": next(iter(evaluation.scores), None)})
         row["metrics"] |= {f"{part['name']}/{metric}": score for metric, score in evaluation.scores.items()}
