@@ -1,5 +1,6 @@
 """What a user renames, tags, annotates or deletes in MLflow stays so."""
 
+import lzma
 import shutil
 import sqlite3
 import tarfile
@@ -178,3 +179,14 @@ def test_a_store_of_the_released_version_keeps_its_runs_and_notes(workspace, has
     assert (best[NOTE], best["verdict"]) == ("Try a longer schedule.", "keep")
     assert after["single runs", "pointnet-plain/simsiam/packed/0"].info.status == "KILLED"
     assert sync(workspace).updated == 0
+
+
+def test_a_database_of_an_older_mlflow_is_upgraded(workspace):
+    """MLflow 3.16.1 made it, with one run that has a note."""
+    add_run(workspace)
+    database = workspace.root / "mlflow" / "mlflow.db"
+    database.parent.mkdir()
+    database.write_bytes(lzma.decompress(Path(__file__).with_name("mlflow-3.16.db.xz").read_bytes()))
+    synced = sync(workspace)
+    (run,) = MlflowClient(synced.tracking_uri).search_runs(["0"])
+    assert (synced.updated, run.data.tags[NOTE]) == (1, "Keep me.")
