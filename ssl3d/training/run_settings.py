@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, PositiveInt
 
+from ssl3d.core.allocator import returning_freed_memory
 from ssl3d.core.errors import BadInput
 from ssl3d.core.notation import merge, nest
 from ssl3d.core.settings import Settings, Unhashed, digest
@@ -68,7 +69,8 @@ class RunSettings(Settings):
     def build(self) -> Pretext:
         """Return the pretext with its starting weights, which the run's control and its twin share."""
         torch.manual_seed(self.seed)
-        return self.pretext.build(build_encoder(self.encoder), self.cloud_points)
+        with returning_freed_memory():  # ZeRO frees these weights again, and must leave no gaps.
+            return self.pretext.build(build_encoder(self.encoder), self.cloud_points)
 
     def identity(self) -> dict[str, Any]:
         # In the first revision, a teacher kept the encoder's stochastic depth.
