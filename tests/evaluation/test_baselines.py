@@ -160,7 +160,7 @@ def test_two_ranks_make_the_twin_of_a_loss_that_spans_them(workspace):
         "pretext": "simclr",
         "points": 64,
     }
-    settings |= {"dataset": "simpleshape-100", "train.steps": 3, "train.micro_batch_size": 4}
+    settings |= {"dataset": "simpleshape-100", "train.steps": 3}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     words = ["-m", "ssl3d", "pretrain", *(f"{key}={x}" for key, x in settings.items()), "--json"]
     answer = subprocess.check_output([*torchrun, *words, "--workspace", workspace.root], timeout=300)

@@ -44,7 +44,10 @@ def capture(compute, example):
 
 
 def step(self, step, batches):
-    if "all-memory" in broken or ("memory" in broken and step == 2 and not memory._recomputing_everywhere):
+    is_short = ("memory" in broken and not memory._recomputing_everywhere) or (
+        "whole-memory" in broken and self.strategy.zero != 3
+    )
+    if "all-memory" in broken or (is_short and step == 2):
         raise torch.OutOfMemoryError("CUDA out of memory")
     return real_step(self, step, batches)
 

@@ -125,13 +125,19 @@ def test_on_a_gpu_doctor_climbs_the_ladder_with_the_ablations_own_networks(broke
     assert "no compiler" in Path(findings["report"]).read_text()
 
 
-@pytest.mark.parametrize("victim", ["1", "0 1"])
-def test_all_ranks_leave_a_rung_that_fails_on_any(broken, victim):
-    words = "pretrain", *WORDS, "train.micro_batch_size=4"
-    ended = broken("compile memory", *words, launcher=TORCHRUN, BROKEN_RANK=victim)
+def test_all_ranks_leave_a_rung_that_fails_on_one(broken):
+    ended = broken("compile memory", "pretrain", *WORDS, launcher=TORCHRUN, BROKEN_RANK="1")
     environment = json.loads(ended.stdout)["environment"]
     assert (environment["rung"], environment["ranks"]) == ("graphed", 2)
     assert environment["fallbacks"].keys() == {"compiled+graphed", "keeping activations"}
+
+
+def test_weights_that_do_not_fit_whole_are_sharded_from_the_last_checkpoint_on(broken):
+    words = "pretrain", *WORDS, "train.graph=false", "train.compile=false"
+    ended = broken("whole-memory", *words, launcher=TORCHRUN, BROKEN_RANK="0 1")
+    environment = json.loads(ended.stdout)["environment"]
+    assert environment["fallbacks"].keys() == {"keeping activations", "whole weights"}
+    assert environment["engine"]["zero"] == 3 and "Resuming at step" in ended.stderr
 
 
 @pytest.mark.parametrize(

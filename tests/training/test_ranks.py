@@ -1,7 +1,11 @@
-"""Ranks that cannot work together say why, and do not wait for long."""
+"""Any ranks work together. Those that cannot say why, and do not wait for long."""
 
+import json
 import os
 import socket
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +14,29 @@ import torch.distributed as dist
 from tiny import RUN
 
 from ssl3d.core.errors import BadInput, WorkFailed
+from ssl3d.runs import Folder
 from ssl3d.training import World, ranks
+
+
+def test_three_ranks_train_a_plugin_with_changing_shapes_by_default(workspace):
+    paths = os.pathsep.join(map(str, (Path(__file__).parent, Path(__file__).parents[2])))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
+    run = (
+        "encoder=voxelnet",
+        "pretext=simclr",
+        *RUN[1:],
+        "train.steps=60",
+        "train.lr=0.01",
+        "train.log_every=1",
+    )
+    line = [*torchrun, "-m", "ssl3d", "pretrain", *run, "--json", "--workspace", workspace.root]
+    environment = os.environ | {"PYTHONPATH": paths, "SSL3D_PLUGINS": "sparse_net"}
+    answer = json.loads(subprocess.check_output(line, env=environment, timeout=600))
+    assert (answer["environment"]["ranks"], answer["environment"]["engine"]["step"]) == (3, "module")
+    folder = Folder(Path(answer["path"]))
+    assert folder.record().settings["train"]["micro_batch_size"] == 8
+    losses = [entry.metrics["loss"] for entry in folder.log.read()]
+    assert sum(losses[-20:]) < 0.9 * sum(losses[:20])
 
 
 def test_a_rank_whose_peer_never_comes_says_for_whom_it_waited(spawn):
