@@ -12,7 +12,7 @@ _BLOCK = 2**20
 def find_strays(shape: Shape) -> np.ndarray:
     """Return a mask (N,) of a cloud's points that lie beyond twice its radius, in small detached groups.
 
-    The radius holds nine tenths of the points. A group is detached if no chain of steps of about one radius
+    The radius holds nine tenths of the points. A group is detached if no chain of steps of about 1.5 radii
     leads from it to the rest, so an antenna or a cable stays.
     """
     points, strays = shape.points, np.zeros(len(shape.points), bool)
@@ -33,7 +33,7 @@ def find_strays(shape: Shape) -> np.ndarray:
     outer = np.flatnonzero(reach > 1.25)
     corners = np.floor((points[outer] - centre) / (radius / 2))
     _, first, cells = np.unique(_keys(corners), return_index=True, return_inverse=True)
-    links = KDTree(corners[first]).query_pairs(2, output_type="ndarray")
+    links = KDTree(corners[first]).query_pairs(3, output_type="ndarray")
     groups = csgraph.connected_components(coo_array((np.ones(len(links)), links.T), (len(first),) * 2))[1][
         cells
     ]
