@@ -37,7 +37,7 @@ def read_gltf(path: Path) -> Shape:
     starts = np.cumsum([0] + [len(part.vertices) for _, part in placed])
     shape = Shape(np.concatenate([trimesh.transform_points(part.vertices, pose) for pose, part in placed]))
     if meshes:  # A mirrored part is wound the other way.
-        faces = [part.faces[:, :: -1 if np.linalg.det(pose) < 0 else 1] for pose, part in placed]
+        faces = [part.faces[:, :: -1 if np.linalg.det(pose) < 0 else 1] for pose, part in meshes]
         corners = np.concatenate([own + start for own, start in zip(faces, starts, strict=False)])
         shape = with_polygons(shape, corners.ravel(), np.full(len(corners), 3))
     if not any(own["vertex_colors"] is not None or own.get("visual") for own in loaded["geometry"].values()):
