@@ -57,7 +57,7 @@ class Experiments:
 
     def _having(self, tag: str) -> list[Experiment]:
         """Return the experiments that have this tag, the newest first."""
-        found, token = [], None
+        found, token = list[Experiment](), None
         while True:
             page = self.store.client.search_experiments(
                 ViewType.ALL, filter_string=f"tags.`{tag}` LIKE '%'", page_token=token

@@ -134,7 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
 
         def send_body() -> None:
             with suppress(OSError, ValueError):
-                while chunk := self.rfile.read1():  # type: ignore[attr-defined]
+                while chunk := self.rfile.read1():
                     upstream.sendall(chunk)
 
         with upstream, upstream.makefile("rb", buffering=0) as answer:

@@ -52,7 +52,8 @@ class _Upload(NamedTuple):
     """The pictures that a run lacks. Only once it has them does its ledger get the stamp."""
 
     run_id: str
-    sent: Sent
+    mlflow_id: str
+    stamp: str
     uploaded: list[str]
     pictures: list[Artifact]
 
@@ -172,11 +173,12 @@ class _Sync:
             return []
         run = self._fitting_run(ledger, run, content)
         self.synced.updated += mirror.update_run(self.store, run, content, budget)
-        sent = Sent(run.info.run_id, stamp)
         if pictures := mirror.missing_pictures(run, content):
             uploaded = run.data.tags.get(tags.PICTURES, "").split()
-            self.uploads.setdefault(ledger, []).append(_Upload(listed.id, sent, uploaded, pictures))
-        ledger.runs[listed.id] = Sent(sent.mlflow_id) if pictures else sent
+            self.uploads.setdefault(ledger, []).append(
+                _Upload(listed.id, run.info.run_id, stamp, uploaded, pictures)
+            )
+        ledger.runs[listed.id] = Sent(run.info.run_id, "" if pictures else stamp)
         return content.tags[tags.HEADLINES].splitlines()
 
     def _fitting_run(self, ledger: Ledger, run: Run | None, content: Content) -> Run:
@@ -239,21 +241,21 @@ class _Sync:
         client, refused = self.store.client, []
         with ledger.changing():
             # In a fixed order, the same slow refusals would use up every sync's time.
-            for run_id, sent, uploaded, pictures in random.Random().sample(uploads, len(uploads)):
+            for run_id, mlflow_id, stamp, uploaded, pictures in random.sample(uploads, len(uploads)):
                 new = []
                 for picture in pictures:
                     began = time.monotonic()
                     try:
                         if self.lost_seconds < _SECONDS_FOR_REFUSED_PICTURES:
-                            picture.upload(client, str(sent.mlflow_id))
+                            picture.upload(client, mlflow_id)
                             new.append(picture.hash)
                     except Exception as error:  # Each store of artifacts has errors of its own.
                         self.lost_seconds += time.monotonic() - began
                         refused.append((f"{picture.name} of the run {run_id}", self.store.cause_of(error)))
                 if new:
-                    client.set_tag(sent.mlflow_id, tags.PICTURES, " ".join(uploaded + new))
+                    client.set_tag(mlflow_id, tags.PICTURES, " ".join(uploaded + new))
                 if len(new) == len(pictures):
-                    ledger.runs[run_id] = sent
+                    ledger.runs[run_id] = Sent(mlflow_id, stamp)
         if refused:
             example, cause = min(refused)
             self.problems.append(

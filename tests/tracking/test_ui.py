@@ -127,6 +127,7 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
 
     def ranking():
         page.get_by_text("floor 70.0").wait_for()
+        page.wait_for_load_state()
         return [
             [cell.strip() for cell in row.locator("td").all_inner_texts()]
             for row in page.locator("tbody tr").all()
@@ -138,7 +139,8 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
         with locked(ui.workspace.root / "mlflow"):  # No sync sees half of the study.
             best = add_study(ui.workspace)[1]
         until(lambda: len(list(ui.workspace.root.glob("mlflow/artifacts/*/*/trained.html"))) == 2)
-        page.goto(ui.url)
+        page.get_by_role("button", name="Compare").wait_for()  # The empty page renews itself.
+        page.reload()
         assert ranking() == expected
         assert (
             "failed: modelnet40/finetune: <b>Out of memory.</b>"
@@ -174,7 +176,7 @@ def test_a_user_ranks_opens_and_compares_runs_and_always_gets_back(ui):
         page.get_by_role("button", name="Compare").click()
         page.get_by_text("Comparing 3 Runs").wait_for()
         assert {"mae", "byol", "none"} <= set(page.locator("tr", has_text="pretext").inner_text().split())
-        page.go_back()
+        page.goto(ui.url)
 
         page.get_by_role("link", name="Search and chart in MLflow").click()
         assert page.locator('[row-index="0"] [col-id*="svm_accuracy"]').inner_text() == "0.87549"
