@@ -107,7 +107,7 @@ def test_a_mixture_is_identified_by_its_proportions(stocked):
     assert same == describe(stocked, "large:0.3 + tiny:0.1").fingerprint
     assert same != describe(stocked, "large+tiny:3").fingerprint
     assert "colors" in describe(stocked, "composite-1k+composite-endless").fields
-    assert describe(stocked, "composite-1k+simpleshape-1k").fields == {"points", "centre", "scale"}
+    assert describe(stocked, "composite-1k+simpleshape-1k").fields == {"points", "centre", "scale", "normals"}
 
 
 def test_a_missing_field_is_refused(stocked):
