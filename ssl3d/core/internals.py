@@ -22,7 +22,7 @@ def compiling_backward_without_autocast() -> AbstractContextManager:
     """Tell the compiler that backward passes run outside autocast, even where its function runs inside."""
     from torch._functorch import config
 
-    return config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+    return config.patch(backward_pass_autocast="off")
 
 
 def zero3_shard(parameter: Any) -> Tensor:

@@ -98,7 +98,8 @@ def micro_batch_variance(rows: Tensor) -> Tensor:
 
 def _normalised_with_team(norm: Any, rows: Tensor) -> Tensor:
     """Apply a BatchNorm to this rank's `rows` (R, C), with the statistics of all rows of the micro-batch."""
-    scale, shift = _affine(norm, *_tracked(norm, Moments(*_RowMoments.apply(rows), len(rows))))
+    mean, variance = _RowMoments.apply(rows)
+    scale, shift = _affine(norm, *_tracked(norm, Moments(mean, variance, len(rows))))
     # With statistics that change nothing, this is one kernel for the affine map, and one for its gradients.
     neutral = torch.zeros_like(scale), torch.full_like(scale, 1 - norm.eps)
     return F.batch_norm(rows, *neutral, scale, shift, training=False, eps=norm.eps)

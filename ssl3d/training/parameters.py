@@ -60,7 +60,7 @@ class Learners:
         self.group_names = ["", *(group.name for group in apart)]
         self.teachers = [module for module in objective.modules() if isinstance(module, Teacher)]
 
-        self.alike: dict[Treatment, dict[str, Tensor]] = defaultdict(dict)
+        self.alike: dict[Treatment, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in objective.named_parameters():
             if parameter.requires_grad:
                 group = group_of.get(parameter, 0)

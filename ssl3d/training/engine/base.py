@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from functools import partial
 from typing import Self, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl3d.core.allocator import returning_freed_memory, trim_memory
 from ssl3d.data import Batch
@@ -112,6 +112,17 @@ class Engine(ABC):
     def with_weights(self, work: Callable[[], T]) -> T | None:
         """Let rank 0 do `work` that runs the network between steps. Every rank must call it."""
         return work() if self.world.is_main else None
+
+    def weights_of(self, module: nn.Module) -> dict[str, Tensor]:
+        """Return the `state_dict` of a part of the objective, as a copy on rank 0's host.
+
+        Every rank must call it, and the others get nothing.
+        """
+        whole = ((name, self._whole(x)) for name, x in module.state_dict(keep_vars=True).items())
+        return {name: x.to("cpu", copy=True) for name, x in whole if self.world.is_main}
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.data
 
     def gradient_norms(self) -> dict[str, float]:
         """Return each parameter group's gradient norm in the last step, before clipping."""

@@ -94,7 +94,9 @@ class ShardedEngine(ModuleEngine):
     @contextmanager
     def _shown(self) -> Iterator[nn.Module]:
         model = _holding(Weights(), parameters_outside_blocks(self.objective))
-        self._shapes = {parameter: parameter.shape for parameter in self.objective.parameters()}
+        self._shapes: dict[Tensor, torch.Size] = {
+            parameter: parameter.shape for parameter in self.objective.parameters()
+        }
         with ExitStack() as stand_ins:
             for number, block in enumerate(repeated_blocks(self.objective)):
                 # Without recomputing, autograd would keep a copy of the block's gathered weights.
@@ -103,7 +105,8 @@ class ShardedEngine(ModuleEngine):
                 stand_ins.enter_context(forward_replaced(block, stand_in))
             yield model
         self.optimiser.moments.clear()
-        self._gather_on_main()
+        for parameter in self._shapes:  # On the other ranks it is left empty.
+            parameter.data = self._whole(parameter)
 
     def _layout(self) -> Layout:
         pieces, offset = [], 0
@@ -132,8 +135,8 @@ class ShardedEngine(ModuleEngine):
         finally:
             self.prepared.model.train()
 
-    def _gather_on_main(self) -> None:
-        """Give rank 0 ordinary parameters again. On the other ranks they are left empty."""
-        for parameter, shape in self._shapes.items():
-            whole = self.world.gather(zero3_shard(parameter))
-            parameter.data = whole[: shape.numel()].view(shape) if self.world.is_main else whole
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if (shape := self._shapes.get(tensor)) is None:
+            return tensor.data
+        whole = self.world.gather(zero3_shard(tensor))
+        return whole[: shape.numel()].view(shape) if self.world.is_main else whole
