@@ -19,7 +19,7 @@ from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import GENERATORS, RankSlice, describe, open_dataset, open_source
 from ssl3d.encoders import ENCODERS, Channels, EncoderSettings, build_encoder
-from ssl3d.evaluation.shapes import Shapes
+from ssl3d.features.shapes import Shapes
 from ssl3d.geometry import Patches, nearest_neighbours, take
 from ssl3d.models import open_model
 from ssl3d.models.official import encoder_keys

@@ -13,12 +13,12 @@ import pretend_gpu
 import torch
 
 from ssl3d.evaluation.finetune import Classification
-from ssl3d.evaluation.networks import Classifier, PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.evaluation.records import task_of
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.grid.plan.ablation import Ablation
 from ssl3d.layers import recompute_activations
+from ssl3d.models.networks import Classifier, PointLabeller
 from ssl3d.pretexts import Objective
 from ssl3d.runs import Record
 from ssl3d.training import RunSettings

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from ssl3d.core.errors import WorkFailed
 from ssl3d.encoders.base import Encoder
 
 # Points encoded at once. On a CPU, small batches stay in the cache.
@@ -43,3 +44,13 @@ def _evaluating(encoder: Encoder) -> Iterator[None]:
         if is_ours:
             matmul.fp32_precision = "none"
         encoder.train(was_training)
+
+
+def finite(outputs: Tensor) -> Tensor:
+    """Return a network's `outputs`, and refuse them if they would make a meaningless score."""
+    if not outputs.isfinite().all():
+        raise WorkFailed(
+            "The model gives NaN or infinite values, so its training has diverged. "
+            "Train it again with a lower train.lr."
+        )
+    return outputs

@@ -9,11 +9,11 @@ from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe
 from ssl3d.evaluation.baselines import score_surfels, score_twin
-from ssl3d.evaluation.feature_store import forget_features
 from ssl3d.evaluation.leaks import seen_shapes
 from ssl3d.evaluation.records import is_current, revisions_of, task_of
 from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.features.store import forget_features
 from ssl3d.models import Model, open_model
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.archive import pack, unpack

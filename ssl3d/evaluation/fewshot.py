@@ -14,10 +14,10 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo
 from ssl3d.evaluation.finetune import RECIPE, Classification
 from ssl3d.evaluation.leaks import shape_keys
-from ssl3d.evaluation.networks import Classifier
-from ssl3d.evaluation.shapes import Shapes
 from ssl3d.evaluation.task import Describe, Evaluation, Result, Task
 from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.features.shapes import Shapes
+from ssl3d.models.networks import Classifier
 from ssl3d.runs import Folder
 from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable

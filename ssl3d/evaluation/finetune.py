@@ -12,13 +12,13 @@ from torch import Tensor
 from ssl3d.data import Batch, DatasetInfo
 from ssl3d.encoders import Channels
 from ssl3d.evaluation.metrics import classification_scores, confusion_matrix
-from ssl3d.evaluation.networks import Classifier, trained
-from ssl3d.evaluation.preprocessing import Preprocessing
 from ssl3d.evaluation.protocol_task import ProtocolTask
-from ssl3d.evaluation.shapes import Shapes
 from ssl3d.evaluation.task import USUAL_POINTS, Evaluation, Result
+from ssl3d.features.preprocessing import Preprocessing
+from ssl3d.features.shapes import Shapes
 from ssl3d.geometry import Rotation
 from ssl3d.models import ModelCard, open_model, save_model
+from ssl3d.models.networks import Classifier, trained
 from ssl3d.pretexts import Objective, Scalars, augment
 from ssl3d.pretexts.base import orientation_card
 from ssl3d.runs.shape_scores import ShapeScores

@@ -15,13 +15,13 @@ from ssl3d.data import Batch, DatasetInfo
 from ssl3d.encoders import Encoder
 from ssl3d.encoders.channels import signed_colors
 from ssl3d.evaluation.metrics import part_overlaps, shape_ious
-from ssl3d.evaluation.networks import CLOUDS_AT_ONCE, PointLabeller, best_part, part_count, trained
 from ssl3d.evaluation.protocol_task import ProtocolTask
-from ssl3d.evaluation.shapes import Shapes, stratified
 from ssl3d.evaluation.task import Evaluation, Result
+from ssl3d.features.shapes import Shapes, stratified
 from ssl3d.geometry import Rotation
 from ssl3d.layers import micro_batch_sum
 from ssl3d.models import Model, ModelCard, open_model, save_model
+from ssl3d.models.networks import CLOUDS_AT_ONCE, PointLabeller, best_part, part_count, trained
 from ssl3d.pretexts import Objective, Scalars, augment
 from ssl3d.pretexts.base import orientation_card
 from ssl3d.runs.shape_scores import ShapeScores

@@ -6,9 +6,9 @@ import numpy as np
 
 from ssl3d.data import DatasetInfo
 from ssl3d.evaluation.features import features_of
-from ssl3d.evaluation.shapes import stratified
 from ssl3d.evaluation.svm import MOST_EXACT, svm_predictions
 from ssl3d.evaluation.task import Evaluation, Result, Task
+from ssl3d.features.shapes import stratified
 from ssl3d.runs.shape_scores import ShapeScores
 
 THESIS_C = 0.042

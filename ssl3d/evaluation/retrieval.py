@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ssl3d.evaluation.features import features_of, most_similar
+from ssl3d.evaluation.features import features_of
 from ssl3d.evaluation.metrics import retrieval_scores
-from ssl3d.evaluation.shapes import Shapes, stratified
 from ssl3d.evaluation.task import Evaluation, Result, Task
+from ssl3d.features.shapes import Shapes, stratified
+from ssl3d.features.similarity import most_similar
 from ssl3d.training import NotApplicable
 
 _QUERIES_SHOWN, _NEIGHBOURS_SHOWN = 6, 5

@@ -15,8 +15,8 @@ from ssl3d.core.settings import Settings
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Dataset, DatasetInfo, open_dataset
-from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.evaluation.shapes import Shapes
+from ssl3d.features.preprocessing import Preprocessing
+from ssl3d.features.shapes import Shapes
 from ssl3d.geometry import Rotation
 from ssl3d.models import Model
 from ssl3d.runs import Folder

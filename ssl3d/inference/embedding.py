@@ -12,8 +12,9 @@ from ssl3d.core.devices import usable_device
 from ssl3d.core.files import atomically
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import into_frame
-from ssl3d.evaluation.features import encode, finite
-from ssl3d.evaluation.preprocessing import Preprocessing, denormalised
+from ssl3d.encoders.features import finite
+from ssl3d.features.extraction import encode
+from ssl3d.features.preprocessing import Preprocessing, denormalised
 from ssl3d.geometry import xyz
 from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.inference.outputs import check_output

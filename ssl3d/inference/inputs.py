@@ -21,7 +21,7 @@ from ssl3d.data.readers.folders import plain_name
 from ssl3d.data.readers.sampling import check_up
 from ssl3d.data.readers.shape import cleaned, reading
 from ssl3d.encoders import Channels
-from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.features.preprocessing import Preprocessing
 
 Given = str | Path | np.ndarray | torch.Tensor | Iterable[Any]
 """Files and folders, or arrays (N, C): one, or several. C is 3, unless the model has more `inputs`."""

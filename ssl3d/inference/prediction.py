@@ -12,11 +12,11 @@ from ssl3d.core.devices import usable_device
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.readers import Shape, into_frame, sample_cloud
-from ssl3d.evaluation.networks import best_part, trained
-from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.features.preprocessing import Preprocessing
 from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.inference.scans import scan_pieces
 from ssl3d.models import Model, open_model
+from ssl3d.models.networks import best_part, trained
 
 
 @dataclass(frozen=True)

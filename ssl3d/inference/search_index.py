@@ -11,10 +11,10 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Dataset
 from ssl3d.data.readers import sample_cloud
-from ssl3d.evaluation.feature_store import FeatureStore
-from ssl3d.evaluation.features import stored_features
-from ssl3d.evaluation.preprocessing import Preprocessing
-from ssl3d.evaluation.shapes import Shapes
+from ssl3d.features.extraction import stored_features
+from ssl3d.features.preprocessing import Preprocessing
+from ssl3d.features.shapes import Shapes
+from ssl3d.features.store import FeatureStore
 from ssl3d.inference.embedding import embed_pooled
 from ssl3d.inference.inputs import Inputs
 from ssl3d.models import Model

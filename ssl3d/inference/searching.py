@@ -7,8 +7,8 @@ import numpy as np
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe, open_dataset, stored_names
-from ssl3d.evaluation.features import most_similar
-from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.features.preprocessing import Preprocessing
+from ssl3d.features.similarity import most_similar
 from ssl3d.inference.embedding import embed_pooled
 from ssl3d.inference.inputs import Given, Inputs, Place, up_axis
 from ssl3d.inference.outputs import check_output

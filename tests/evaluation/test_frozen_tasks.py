@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ssl3d.core.errors import WorkFailed
-from ssl3d.evaluation import features
+from ssl3d.features import extraction
 from ssl3d.models import open_model, save_model
 from ssl3d.training import NotApplicable
 
@@ -13,13 +13,13 @@ from ssl3d.training import NotApplicable
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of clouds in each call of an encoder other than the floor's."""
-    counts, real = [], features.pooled_features
+    counts, real = [], extraction.pooled_features
 
     def counting(encoder, points):
         counts.extend([len(points)] * encoder.settings.trainable)
         return real(encoder, points)
 
-    monkeypatch.setattr(features, "pooled_features", counting)
+    monkeypatch.setattr(extraction, "pooled_features", counting)
     return counts
 
 

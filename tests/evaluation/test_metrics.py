@@ -10,8 +10,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from ssl3d.evaluation import features, metrics, probe, svm
-from ssl3d.evaluation.shapes import stratified
+from ssl3d.evaluation import metrics, probe, svm
+from ssl3d.features import similarity
+from ssl3d.features.shapes import stratified
 from ssl3d.runs.shape_scores import means
 
 
@@ -164,9 +165,9 @@ def test_a_shapes_part_in_the_others_precision_is_what_they_lose_without_it():
 
 
 def test_most_similar_is_brute_force(monkeypatch):
-    monkeypatch.setattr(features, "_COMPARED_AT_ONCE", 3)
+    monkeypatch.setattr(similarity, "_COMPARED_AT_ONCE", 3)
     values = np.random.default_rng(0).normal(size=(40, 6)).astype(np.float32)
-    indices, cosines = features.most_similar(values[:4], values, 7)
+    indices, cosines = similarity.most_similar(values[:4], values, 7)
     expected = oracle.pairwise.cosine_similarity(values[:4], values)
     assert (indices == (-expected).argsort()[:, :7]).all()
     assert cosines == pytest.approx(np.take_along_axis(expected, indices, 1), abs=1e-6)

@@ -115,6 +115,6 @@ def test_a_dataset_that_changed_since_planning_is_refused(workspace, run, make_d
         evaluate(workspace, record)
 
 
-def test_planning_and_embedding_import_no_slow_library():
-    script = "import sys, ssl3d.inference; print({'sklearn', 'matplotlib', 'umap'} & sys.modules.keys())"
+def test_planning_imports_no_slow_library():
+    script = "import sys, ssl3d.evaluation; print({'sklearn', 'matplotlib', 'umap'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

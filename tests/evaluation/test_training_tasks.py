@@ -14,9 +14,9 @@ from ssl3d.data import open_dataset
 from ssl3d.encoders import ENCODERS
 from ssl3d.evaluation import figures
 from ssl3d.evaluation.finetune import Classification
-from ssl3d.evaluation.networks import Classifier, PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.models import open_model
+from ssl3d.models.networks import Classifier, PointLabeller
 from ssl3d.runs.archive import unpack
 from ssl3d.runs.shape_scores import FILE, ShapeFile
 from ssl3d.training import NotApplicable

@@ -5,7 +5,7 @@ import pytest
 
 import ssl3d
 from ssl3d.data import open_dataset
-from ssl3d.evaluation import features
+from ssl3d.features import extraction
 
 
 def test_a_folder_is_ranked_by_cosine_and_drawn(cli, models, folder):
@@ -18,9 +18,9 @@ def test_a_folder_is_ranked_by_cosine_and_drawn(cli, models, folder):
 
 
 def test_only_new_and_changed_files_are_encoded(workspace, models, folder, monkeypatch):
-    counts, real = [], features.pooled_features
+    counts, real = [], extraction.pooled_features
     monkeypatch.setattr(
-        features, "pooled_features", lambda encoder, x: counts.append(len(x)) or real(encoder, x)
+        extraction, "pooled_features", lambda encoder, x: counts.append(len(x)) or real(encoder, x)
     )
     query = np.loadtxt(folder / "b.xyz")
 

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map
 
 from ssl3d.core.workspace import Workspace
 from ssl3d.encoders import ENCODERS
-from ssl3d.evaluation.networks import PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.layers.norm import sharing_statistics
 from ssl3d.layers.sharing import BatchDivision
+from ssl3d.models.networks import PointLabeller
 from ssl3d.pretexts import Objective
 from ssl3d.training import TrainSettings, join_ranks
 from ssl3d.training.checkpoints import Checkpoints

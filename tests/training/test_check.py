@@ -12,10 +12,10 @@ from torch import nn
 from ssl3d.core.errors import Stopped
 from ssl3d.encoders import ENCODERS
 from ssl3d.evaluation.finetune import Classification
-from ssl3d.evaluation.networks import Classifier, PointLabeller
 from ssl3d.evaluation.partseg import Segmentation
 from ssl3d.geometry import KernelFailed
 from ssl3d.layers import full_precision, recompute_activations
+from ssl3d.models.networks import Classifier, PointLabeller
 from ssl3d.pretexts import Objective
 from ssl3d.training import TrainSettings, World, gradients
 from ssl3d.training.gradients import FastPathFailed

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ssl3d.core.fields import FIELDS
 from ssl3d.encoders import ENCODERS, EncoderSettings, build_encoder
-from ssl3d.evaluation.networks import Classifier, PointLabeller
+from ssl3d.models.networks import Classifier, PointLabeller
 from ssl3d.pretexts import PretextSettings, resolve_pretext
 
 log = logging.getLogger(__name__)

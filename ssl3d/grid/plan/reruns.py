@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ssl3d.core.errors import BadInput, Damaged
-from ssl3d.evaluation.feature_store import forget_features
 from ssl3d.evaluation.records import is_current, task_of
+from ssl3d.features.store import forget_features
 from ssl3d.grid.plan.listing import earlier_listing
 from ssl3d.grid.plan.plan import Plan, is_control
 from ssl3d.runs import Folder

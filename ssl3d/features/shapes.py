@@ -9,7 +9,7 @@ import torch
 from ssl3d.core.fields import FIELDS, PER_POINT
 from ssl3d.core.settings import derive_seed
 from ssl3d.data import Batch, Dataset
-from ssl3d.evaluation.preprocessing import Preprocessing
+from ssl3d.features.preprocessing import Preprocessing
 from ssl3d.geometry import ANGLES, Rotation, turned
 
 _CLOUDS_AT_ONCE = 1024

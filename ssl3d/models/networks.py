@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ssl3d.core.errors import BadInput
 from ssl3d.encoders import Encoder, PointDecoder, build_encoder
-from ssl3d.evaluation.features import finite
+from ssl3d.encoders.features import finite
 from ssl3d.layers import Linear, mlp
-from ssl3d.models import Model
+from ssl3d.models.store import Model
 
 CLOUDS_AT_ONCE = 32
 
