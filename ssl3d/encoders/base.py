@@ -116,6 +116,17 @@ class Encoder(nn.Module):
         """Return the patches' tokens (B, G, C) after each layer that has them, as targets to predict."""
         return [self.tokens(self.encode_patches(patches), patches.centres)]
 
+    def parameters_by_depth(self) -> list[list[nn.Parameter]]:
+        """Return each layer's parameters, from the input on. Those left out learn at a head's rate.
+
+        By default a layer is a child, or one member of a child that is a list or a sequence.
+        """
+        layers = [list(self.parameters(recurse=False))]
+        for child in self.children():
+            members = child if isinstance(child, nn.ModuleList | nn.Sequential) else [child]
+            layers += [list(member.parameters()) for member in members]
+        return [layer for layer in layers if layer]
+
     def check(self, points: Tensor) -> None:
         """Refuse what is not a batch of large enough clouds."""
         if not (torch.is_tensor(points) and points.is_floating_point()):

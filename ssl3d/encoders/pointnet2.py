@@ -117,6 +117,10 @@ class PointNet2(Encoder):
         coarse = self._abstract(self.coarse, fine, centres[:, : self.settings.centres // 4])
         return Encoding(recomputed(self.pool, *coarse, enabled=self.settings.checkpointing), (fine, coarse))
 
+    def parameters_by_depth(self) -> list[list[nn.Parameter]]:
+        """The balls of one level stand side by side, so they are one layer."""
+        return [list(level.parameters()) for level in self.children()]
+
     def _abstract(self, balls: nn.ModuleList, level: Level, centres: Tensor) -> Level:
         pooled = []
         for ball in balls:

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl3d.encoders.base import Encoder, EncoderSettings, Encoding
 from ssl3d.geometry import Patches
@@ -52,6 +52,9 @@ class SizedEncoder(Encoder):
 
     def tokens(self, encoding: Encoding, centres: Tensor) -> Tensor:
         return self.network.tokens(encoding._replace(pooled=encoding.pooled[:, : -2 * _WAVES]), centres)
+
+    def parameters_by_depth(self) -> list[list[nn.Parameter]]:
+        return self.network.parameters_by_depth()
 
     def token_layers(self, patches: Patches) -> list[Tensor]:
         return self.network.token_layers(_unsized(patches))

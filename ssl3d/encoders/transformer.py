@@ -127,6 +127,14 @@ class Transformer(Encoder):
     def token_layers(self, patches: Patches) -> list[Tensor]:
         return [self._of_patches(tokens) for tokens in self._layers(patches)]
 
+    def parameters_by_depth(self) -> list[list[nn.Parameter]]:
+        """As in BEiT and MAE, what makes the tokens is one layer, and the last norm goes with the head."""
+        first = [*self.parameters(recurse=False), *self.embedding.parameters()]
+        return [
+            [*first, *self.stack.position.parameters()],
+            *(list(x.parameters()) for x in self.stack.blocks),
+        ]
+
     def _layers(self, patches: Patches) -> list[Tensor]:
         tokens = recomputed(self.embedding, patches.points, enabled=self.settings.checkpointing)
         positions = self.stack.position(patches.centres)
