@@ -29,6 +29,7 @@ COPIES_OF_THE_WEIGHTS = 8
 """Beside the weights themselves: two moments, the engine's weights and gradient, the flat and the
 accumulated gradient, and the start-up check's eager gradient and saved weights."""
 _STORED_POINTS, _CLASSES = 8192, 50
+_LARGEST_PROTOCOLS = {"finetune": "scanobjectnn", "partseg": "densepoint"}
 
 
 class Training(NamedTuple):
@@ -45,6 +46,12 @@ def trainings(ablation: str) -> dict[Training, RunSettings]:
     for combination in Ablation.read(ablation, {}, {}).combinations:
         run = RunSettings.read(combination.values)
         tasks = [task_of(Record("", "", values)) for values in combination.evaluations]
+        # Which protocol a dataset has is known only once it is packed, so the largest are counted too.
+        tasks += [
+            task_of(Record("", "", {**values, "protocol": _LARGEST_PROTOCOLS[values["task"]]}))
+            for values in combination.evaluations
+            if values["task"] in _LARGEST_PROTOCOLS
+        ]
         methods = [
             (task.name, task.train, task.points or task.protocol_points)
             for task in tasks

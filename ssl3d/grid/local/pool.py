@@ -152,19 +152,22 @@ class Pool:
             if self._has_ended(index, attempt, reusable=index not in cancelled):
                 del self.running[index]
         self.queued = deque(index for index in self.queued if index not in cancelled)
-        while self.queued and len(self.running) < self.parallel:
+        for index in [index for index in self.queued if not self._must_wait(index)]:
             busy = [worker for attempt in self.running.values() for worker in attempt.workers]
-            idle, ranks = (
-                [worker for worker in self.workers if worker not in busy],
-                self.ranks[self.queued[0]],
-            )
-            if len(idle) < ranks:
+            idle = [worker for worker in self.workers if worker not in busy]
+            if len(self.running) >= self.parallel or len(idle) < self.ranks[index]:
                 break
-            self._start(self.queued.popleft(), idle[:ranks])
+            self.queued.remove(index)
+            self._start(index, idle[: self.ranks[index]])
         if (states := {"queued": list(self.queued), "running": list(self.running)}) != self.published:
             write_document(self.submission.states, states, version=FORMAT)
             self.published = states
         return bool(self.running)
+
+    def _must_wait(self, index: int) -> bool:
+        """Tell whether a job that is queued or running has work that this one needs."""
+        needs = set(self.jobs[index].needs)
+        return bool(needs) and any(needs & set(self.jobs[x].keys) for x in (*self.running, *self.queued))
 
     def _start(self, index: int, workers: list[Worker]) -> None:
         job = self.jobs[index]
