@@ -102,7 +102,15 @@ def read_ablation_file(path: Path) -> dict[str, Any]:
 
 def read_listing(workspace: Workspace, name: str) -> Listing:
     """Return the listing of the ablation that has this name, or that was launched from this file."""
-    path = _launched_file(workspace, name)
+    return _read(_launched_file(workspace, name))
+
+
+def read_spare_listing(workspace: Workspace, name: str) -> Listing:
+    """Return the copy of a listing. No other file tells which launches a study has had."""
+    return _read(_spare(_file(workspace, name)))
+
+
+def _read(path: Path) -> Listing:
     remedy = "Launch the ablation again: finished work is kept."
     try:
         return Listing.model_validate(read_document(path, version=FORMAT, remedy=remedy))
@@ -111,7 +119,9 @@ def read_listing(workspace: Workspace, name: str) -> Listing:
 
 
 def write_listing(workspace: Workspace, listing: Listing) -> None:
-    write_document(_file(workspace, listing.name), listing.model_dump(mode="json"), version=FORMAT)
+    path, document = _file(workspace, listing.name), listing.model_dump(mode="json")
+    for each in (_spare(path), path):
+        write_document(each, document, version=FORMAT)
 
 
 def studies_of(workspace: Workspace) -> dict[str, list[str]]:
@@ -157,6 +167,7 @@ def remove_study(workspace: Workspace, name: str) -> None:
     path = _launched_file(workspace, name)
     with changing_listings(workspace):
         path.unlink(missing_ok=True)
+        _spare(path).unlink(missing_ok=True)
 
 
 def _launched_file(workspace: Workspace, name: str) -> Path:
@@ -165,6 +176,10 @@ def _launched_file(workspace: Workspace, name: str) -> Path:
     if not (path := _file(workspace, name)).exists():
         raise unknown("launched ablation", name, ablation_names(workspace))
     return path
+
+
+def _spare(path: Path) -> Path:
+    return path.with_suffix(".spare")
 
 
 def _file(workspace: Workspace, name: str) -> Path:

@@ -102,6 +102,47 @@ def test_a_rerun_touches_only_what_was_selected(studies):
     assert studies.scores() == scores and len(scores) == 4
 
 
+def test_a_rerun_repeats_the_scores_made_by_hand_but_none_that_was_forgotten(studies, plugins, cli):
+    run = trained(studies.launch())
+
+    def by_hand(limit):
+        return cli("evaluate", run.path.name, "task=mean", "dataset=target", f"limit={limit}")["id"]
+
+    by_hand(4)
+    cli("forget", "--ablation", "study", by_hand(6))
+    scores = studies.scores()
+    plugins.edit(users_helper=HELPER.format(1))
+    by_hand(4)  # Its name tells of other code than the rerun has.
+    plugins.edit(users_helper=HELPER.format(0))
+    studies.launch("--rerun")
+    assert studies.scores() == scores and len(scores) == 3 and len(run.evaluations()) == 2
+
+
+def test_a_run_that_is_trained_afresh_by_hand_keeps_its_scores_in_every_study(studies, cli):
+    run = trained(studies.launch())
+    studies.launch("evaluate.limit=4", name="other")
+    scores, before = [studies.scores(name) for name in ("study", "other")], studies.results()
+    words = "encoder=net pretext=simsiam pretext.preset=tiny dataset=source points=16 monitor.every=0"
+    cli("pretrain", *words.split(), "train.steps=2", "train.batch_size=4", "--rerun")
+    assert changed(before, studies.results()) == {x.path.name for x in [run, *run.evaluations()]}
+    assert [studies.scores(name) for name in ("study", "other")] == scores
+
+
+def test_removing_a_study_takes_no_score_from_anothers_report(studies, cli):
+    studies.launch()
+    studies.launch("evaluate.limit=4", name="other")
+    scores = studies.scores()
+    cli("clean", "--ablation", "other")
+    assert studies.scores() == scores and len(scores) == 4
+
+
+def test_a_launch_mends_a_damaged_listing_whole(studies, workspace):
+    studies.launch("seed=1")
+    (workspace.ablations / "study.json").write_text("[")
+    studies.launch()
+    assert {seed for _, _, seed in studies.scores()} == {0, 1}
+
+
 def test_a_rerun_extracts_features_afresh(studies, plugins, monkeypatch):
     plugins.edit(users_helper="import os\n" + HELPER.format("int(os.environ['BEND'])"))
     monkeypatch.setenv("BEND", "0")

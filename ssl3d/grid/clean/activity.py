@@ -20,6 +20,16 @@ class Activity:
         patterns = "runs/[!.]*/", "runs/[!.]*/evaluations/[!.]*/", "evaluations/[!.]*/"
         self.folders = {path.name: Folder(path) for x in patterns for path in workspace.root.glob(x)}
         """Every run and evaluation, by its id."""
+        self._shown: dict[str, set[str]] = {}
+
+    def shown_in(self, study: str) -> set[str]:
+        """Return the evaluations in a study's report, which shows more than the study asked for."""
+        from ssl3d.report.study import read_study
+
+        if study not in self._shown:
+            protocols = read_study(self.workspace, study).protocols
+            self._shown[study] = {outcome.record.id for x in protocols for outcome in x.outcomes}
+        return self._shown[study]
 
     @cached_property
     def unfinished(self) -> set[str]:

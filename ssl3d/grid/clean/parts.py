@@ -108,9 +108,11 @@ def dataset_part(now: Activity, name: str) -> Part:
 def study_parts(now: Activity, listing: Listing, studies: dict[str, list[str]]) -> Iterator[Part]:
     """Yield a study's runs, the evaluations of those that stay, and its report."""
 
+    def others(id: str) -> list[str]:
+        return [name for name in studies.get(id, []) if name != listing.name]
+
     def is_shared(id: str) -> str:
-        others = [name for name in studies.get(id, []) if name != listing.name]
-        return f"It is in {others[0]} too." if others else ""
+        return f"It is in {others(id)[0]} too." if others(id) else ""
 
     for run in listing.runs:
         if folder := now.folders.get(run.id):
@@ -120,7 +122,9 @@ def study_parts(now: Activity, listing: Listing, studies: dict[str, list[str]]) 
                 stays = "It has evaluations that the study did not ask for. Name it with --run."
             yield Part(folder.path, stays, folder.path)
             for id in run.ids[1:] if stays else ():
-                if id in evaluations and not is_shared(id):
+                if id in evaluations and not (
+                    others(id) or any(id in now.shown_in(x) for x in others(run.id))
+                ):
                     yield Part(evaluations[id].path, lock=evaluations[id].path)
     if (report := now.workspace.root / "reports" / listing.name).exists():
         yield Part(report)

@@ -1,6 +1,7 @@
 """Adding a plan to its study, where `status`, MLflow and the report find it. A study only grows."""
 
 import logging
+from contextlib import suppress
 
 from ssl3d.core.errors import Damaged
 from ssl3d.grid.plan.plan import Plan
@@ -11,6 +12,7 @@ from ssl3d.runs.ablations import (
     ablation_names,
     changing_listings,
     read_listing,
+    read_spare_listing,
     write_listing,
 )
 from ssl3d.runs.naming import versions_of
@@ -36,14 +38,12 @@ def store(plan: Plan) -> None:
 
 
 def earlier_listing(plan: Plan) -> Listing:
-    """Return the study as earlier launches have left it. A damaged listing starts again."""
+    """Return the study as earlier launches have left it. It starts again if both copies are damaged."""
     if (name := plan.ablation.name) in ablation_names(plan.workspace):
-        try:
-            return read_listing(plan.workspace, name)
-        except Damaged:
-            log.warning(
-                "The list of %s's runs is damaged. Repeat its other launches to have theirs back.", name
-            )
+        for read in (read_listing, read_spare_listing):
+            with suppress(Damaged, FileNotFoundError):
+                return read(plan.workspace, name)
+        log.warning("The list of %s's runs is damaged. Repeat its other launches to have theirs back.", name)
     return Listing(name=name)
 
 

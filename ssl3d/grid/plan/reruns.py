@@ -5,12 +5,17 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ssl3d.core.errors import BadInput, Damaged
-from ssl3d.evaluation.records import is_current, task_of
+from ssl3d.core.workspace import Workspace
+from ssl3d.data import describe
+from ssl3d.evaluation import evaluate
+from ssl3d.evaluation.records import is_current, task_of, trains
+from ssl3d.evaluation.task import Describe
 from ssl3d.features.store import forget_features
 from ssl3d.grid.plan.listing import earlier_listing
 from ssl3d.grid.plan.plan import Plan, is_control
-from ssl3d.runs import Folder
-from ssl3d.runs.ablations import ListedRun, studies_of
+from ssl3d.runs import Folder, Record
+from ssl3d.runs.ablations import ListedRun, ablation_names, read_listing, studies_of
+from ssl3d.training import join_ranks
 
 
 class Reruns(NamedTuple):
@@ -42,12 +47,53 @@ def select_reruns(plan: Plan) -> Reruns:
 
 
 def _plan_again(plan: Plan, run: ListedRun) -> None:
-    """Plan the evaluations that earlier launches asked for, since their scores go with the old weights."""
-    for listed in run.evaluations:
-        with suppress(BadInput, Damaged):  # Its dataset, its plugin or its folder is gone.
-            record = Folder(plan.workspace.runs / run.id / "evaluations" / listed.id).record()
-            if is_current(record, task_of(record).source(plan.workspace, plan.describe)):
-                plan.add_evaluation(record)
+    """Plan all that the study shows of a run, since its scores go with the old weights."""
+    folder = Folder(plan.workspace.runs / run.id)
+    for each in folder.evaluations():
+        if _is_shown(each, run) and (
+            record := _repeatable(plan.workspace, each, plan.records[run.id], plan.describe)
+        ):
+            plan.add_evaluation(record)
+
+
+def _is_shown(evaluation: Folder, run: ListedRun) -> bool:
+    id = evaluation.path.name
+    return id in run.ids or (id not in run.forgotten and bool(evaluation.result()))
+
+
+def _repeatable(
+    workspace: Workspace, evaluation: Folder, run: Record, describe: Describe = describe
+) -> Record | None:
+    """Return an evaluation's record, if the present data and code can make it again."""
+    with suppress(BadInput, Damaged):  # Its dataset, its plugin or its record is gone.
+        record = evaluation.record()
+        trained_with, scored_with = run.identity.get("encoder", {}), record.identity.get("encoder", {})
+        if is_current(record, task_of(record).source(workspace, describe)) and all(
+            trained_with.get(key, x) == x for key, x in scored_with.items()
+        ):
+            return record
+    return None
+
+
+def repeat_scores(workspace: Workspace, run: Record) -> None:
+    """Give studies back the scores of a run that was trained afresh by hand. Every rank calls this."""
+    for record in join_ranks(workspace).on_main(lambda: _scores_to_repeat(workspace, run)):
+        evaluate(workspace, record)
+
+
+def _scores_to_repeat(workspace: Workspace, run: Record) -> list[Record]:
+    """Return the evaluations that studies showed of a run before it was set aside, and that it now lacks."""
+    if not (replaced := list(workspace.root.glob(f"replaced/{run.id}-*"))):
+        return []
+    entries, records = [], {}
+    for name in ablation_names(workspace):
+        with suppress(Damaged):
+            entries += [x for x in read_listing(workspace, name).runs if x.id == run.id]
+    for each in (each for path in replaced for each in Folder(path).evaluations()):
+        is_shown = each.result() and any(_is_shown(each, entry) for entry in entries)
+        if is_shown and (record := _repeatable(workspace, each, run)):
+            records[record.id] = record
+    return sorted((x for x in records.values() if not Folder.of(workspace, x).result()), key=trains)
 
 
 def set_aside(plan: Plan, ids: Collection[str]) -> None:
