@@ -17,10 +17,12 @@ def pretrain(workspace: Workspace, settings: Assignments = None, rerun: Rerun = 
     """
     from ssl3d import training
     from ssl3d.core.notation import read_assignments
+    from ssl3d.grid.plan.reruns import repeat_scores
     from ssl3d.runs import Folder
 
     record = training.plan_run(workspace, read_assignments(settings or ()))
     result = training.pretrain(workspace, record, rerun=rerun)
+    repeat_scores(workspace, record)
     world = training.join_ranks(workspace)
     path, metrics = Folder.of(workspace, record).path, result["metrics"]
     headline = {name: metrics.get(name) for name in ("loss", "clouds_per_second")}
