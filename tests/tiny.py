@@ -2,9 +2,11 @@
 
 import torch
 
+from ssl3d.core.notation import read_assignments
 from ssl3d.encoders import ENCODERS
 from ssl3d.pretexts import PRETEXTS, resolve_pretext
-from ssl3d.training import World
+from ssl3d.runs import Folder
+from ssl3d.training import World, plan_run
 from ssl3d.training.strategy import Strategy
 
 ALONE = World(0, 1, torch.device("cpu"))
@@ -19,6 +21,17 @@ RUN = [
     f"points={POINTS}",
     "train.batch_size=8",
 ]
+
+
+def folder_of(workspace, words):
+    return Folder.of(workspace, plan_run(workspace, read_assignments(words)))
+
+
+def ending(folder):
+    """All that must not depend on interruptions."""
+    timed = ("clouds_per_second", "seconds", "memory_gib")
+    curves = [(e.step, {k: x for k, x in e.metrics.items() if k not in timed}) for e in folder.log.read()]
+    return (folder.model / "model.safetensors").read_bytes(), curves
 
 
 def pretext_over(encoder, pretext, encoder_values=(), **values):

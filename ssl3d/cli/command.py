@@ -20,7 +20,8 @@ Assignments = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, with dotted keys.", show_default=False),
 ]
 Model = Annotated[
-    str, typer.Argument(help="A run's id, a prefix of it or its Run ID in MLflow; or a model's folder.")
+    str,
+    typer.Argument(help="A run's id, a prefix of it or its Run ID in MLflow; RUN@STEP; or a model's folder."),
 ]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Start afresh, and keep the old folder.")]
 

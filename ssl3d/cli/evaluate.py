@@ -51,7 +51,7 @@ def evaluate(
         *result.get("notes", []),
         *(f"Picture: {picture}" for picture in pictures),
     ]
-    if "baselines" not in result and record.run:
+    if "baselines" not in result:
         shown.append("This result is from an earlier version. `ssl3d rescore` adds its twin and its floor.")
     if seen := result.get("seen_shapes"):
         shown.append(f"The run was pretrained on {seen:,} of these shapes. `ssl3d report` leaves them out.")

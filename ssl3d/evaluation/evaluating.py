@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe
@@ -15,11 +17,13 @@ from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.features.store import forget_features
 from ssl3d.models import Model, open_model
+from ssl3d.models.snapshots import run_of
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.archive import pack, unpack
+from ssl3d.runs.lineage import ancestry, is_given, is_pretrained, without_step
 from ssl3d.runs.shape_scores import FILE, MODEL, SURFELS, TWIN, ShapeFile
-from ssl3d.training import World, join_ranks, perform
-from ssl3d.training.run_settings import CONTROL
+from ssl3d.training import World, join_ranks, perform, pretrain
+from ssl3d.training.run_settings import plan_given
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +36,17 @@ def evaluate(
 ) -> Result:
     """Do the evaluation, or what is left of it, and return its result. Every rank calls this.
 
-    `model` is needed only where the record belongs to no run. `floor` scores `surfels` beside a frozen model.
+    A `model` from outside is first copied into its run. `floor` scores `surfels` beside a frozen model.
     """
-    planned = _open(workspace, record, model)
+    if model and not run_of(workspace, model):
+        pretrain(workspace, plan_given(workspace, model, {})[1])
+    planned = _open(workspace, record)
     if isinstance(planned.task, TrainingTask):
         planned.task.train.check_ranks(planned.world.size)
 
     def work(folder: Folder, world: World) -> Result:
         # Until the lock was taken, the run could be replaced. From now on that ends the lock.
-        evaluation = _open(workspace, record, None) if record.run else planned
+        evaluation = _open(workspace, record)
         if rerun:
             world.on_main(lambda: forget_features(workspace, evaluation.model.folder))
         if world.is_main:
@@ -50,7 +56,8 @@ def evaluate(
         if not is_current(record, evaluation.dataset.info):
             raise WorkFailed(f"'{evaluation.dataset_name}' was packed anew meanwhile. Evaluate again.")
         world.on_main(lambda: shapes.write(folder.path / FILE))
-        result |= {"weights_sha256": evaluation.model.sha256} if record.run else {}
+        result |= {"weights_sha256": evaluation.model.sha256}
+        result |= {"snapshot": step} if (step := record.settings.get("snapshot")) else {}
         return result | {"seconds": earlier + (time.monotonic() - began) * world.size}
 
     return perform(workspace, record, work, rerun=rerun)
@@ -61,7 +68,7 @@ def rescore(workspace: Workspace, record: Record) -> Result:
 
     Its scores stay. One that no longer comes out as stored gets no baseline, since that would be unfair.
     """
-    evaluation = _open(workspace, record, None)
+    evaluation = _open(workspace, record)
     folder = evaluation.folder
     with folder.locked():
         unpack(folder.path)
@@ -82,10 +89,11 @@ def rescore(workspace: Workspace, record: Record) -> Result:
     return result
 
 
-def _open(workspace: Workspace, record: Record, model: Model | None) -> Evaluation:
+def _open(workspace: Workspace, record: Record) -> Evaluation:
     task = task_of(record)
     data = task.source(workspace, describe)
-    model = model or open_model(workspace.runs / str(record.run), workspace)
+    at = f"@{step}" if (step := record.settings.get("snapshot")) else ""
+    model = open_model(workspace.runs / f"{record.run}{at}", workspace)
     code = model.card.encoder.code_version()
     if not is_current(record, data) or record.identity.get("encoder", code) != code:
         raise BadInput(
@@ -97,25 +105,31 @@ def _open(workspace: Workspace, record: Record, model: Model | None) -> Evaluati
 
 def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result, ShapeFile]:
     task, world, workspace = evaluation.task, evaluation.world, evaluation.workspace
-    run = Folder(workspace.runs / record.run).record() if record.run else None
+    run = Folder(workspace.runs / str(record.run)).record()
     baselines: dict[str, Result] = {}
     notes: list[str] = []
     if isinstance(task, TrainingTask):
         result = task.run(evaluation)
     else:
         result = world.on_main(lambda: task.run(evaluation))
-        if run and run.settings["pretext"]["name"] != CONTROL:
+        if is_pretrained(run):
             with _noting("There is no twin, and so no gain.", notes):
                 baselines[TWIN] = score_twin(evaluation, run)
         if floor:
             with _noting("There is no score of surfels.", notes):
-                baselines[SURFELS] = evaluation.aside(lambda: score_surfels(evaluation, record.name))
+                baselines[SURFELS] = evaluation.aside(lambda: score_surfels(evaluation, without_step(record)))
                 result["floor_points"] = baselines[SURFELS]["points"]
 
     seen, tested = None, result.pop("tested", None)
-    if run and tested:
+    if tested and not is_given(run):
         with _noting("Whether the run was pretrained on test shapes is not known.", notes):
-            seen = evaluation.aside(lambda: seen_shapes(workspace, run, evaluation.dataset, *tested))
+            runs = ancestry(workspace, run)
+            each = evaluation.aside(
+                lambda: [seen_shapes(workspace, x, evaluation.dataset, *tested) for x in runs]
+            )
+            seen = np.any(each, 0)
+            if init := runs[-1].settings.get("init"):
+                notes.append(f"Whether {init['label']} was trained on test shapes is not known.")
             result["seen_shapes"] = int(seen.sum())
     by_shape = {who: scored.pop("by_shape", {}) for who, scored in {MODEL: result, **baselines}.items()}
     data = evaluation.dataset.info

@@ -16,17 +16,23 @@ from ssl3d.evaluation.task import USUAL_POINTS, Describe, Task
 from ssl3d.evaluation.tasks import TASKS
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.models import Model
-from ssl3d.runs import Folder, Record
+from ssl3d.models.snapshots import run_of
+from ssl3d.runs import Record
 from ssl3d.training import NotApplicable
+from ssl3d.training.run_settings import plan_given
 
 # A grid plans the same few evaluations for thousands of runs, so their settings are keyed as JSON text.
 _remembered = lru_cache(4096)
 
 
 def plan_evaluation(
-    workspace: Workspace, run: Record, values: Mapping[str, Any], describe: Describe = describe
+    workspace: Workspace,
+    run: Record,
+    values: Mapping[str, Any],
+    describe: Describe = describe,
+    snapshot: int | None = None,
 ) -> Record:
-    """Return the record of an evaluation of a run, which need not be trained yet.
+    """Return the record of an evaluation of a run or of its `snapshot`, which need not be there yet.
 
     It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     """
@@ -36,30 +42,27 @@ def plan_evaluation(
     if trained_with and code != {key: trained_with[key] for key in code if key in trained_with}:
         # The weights now pass through other code than they were trained with, which is a protocol of its own.
         planned = replace(planned, name=f"{planned.name}-encoder{digest(code)[:6]}")
+    if snapshot:
+        settings = planned.settings | {"snapshot": snapshot}
+        planned = replace(planned, name=f"{planned.name}@{snapshot}", settings=settings)
     return replace(planned, id=digest(run.id, planned.name, planned.id), run=run.id)
 
 
 def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> Record:
-    """Return the record of an evaluation of any model. One that is no run here goes by its fingerprint."""
-    home = Folder(model.folder.resolve().parent)
-    is_runs_own = home.model.resolve() == model.folder.resolve()  # Its twin lies beside it.
-    if is_runs_own and home.path.parent == workspace.runs.resolve() and home.file("record").exists():
-        return plan_evaluation(workspace, home.record(), values)
-    as_run = {"encoder": model.card.encoder.dump(), "points": model.card.points, "seed": 0}
-    planned = _plan(workspace, as_run, values, describe)
-    settings = planned.settings | {"model": model.fingerprint}
-    return replace(planned, id=digest(model.fingerprint, planned.name, planned.id), settings=settings)
+    """Return the record of an evaluation of any model. One that is no run here gets a run that holds it."""
+    run, step = run_of(workspace, model) or (plan_given(workspace, model, {})[1], None)
+    return plan_evaluation(workspace, run, values, snapshot=step)
 
 
 def task_of(record: Record) -> Task:
-    return _read(_as_text({key: value for key, value in record.settings.items() if key != "model"}))
+    return _read(_as_text({key: value for key, value in record.settings.items() if key != "snapshot"}))
 
 
 def is_current(record: Record, data: DatasetInfo) -> bool:
     """Tell whether the dataset and the code are still those that `record` was planned for."""
     task = task_of(record)
     key = digest(task, data.fingerprint, *task.revisions(data))
-    return record.id == digest(record.run or record.settings["model"], record.name, key)
+    return record.id == digest(record.run, record.name, key)
 
 
 def revisions_of(task: Task, data: DatasetInfo) -> list[str]:

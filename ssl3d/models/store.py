@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -148,7 +149,10 @@ def _sha256(path: Path) -> str | None:
 
 
 def open_model(model: str | Path, workspace: Workspace | str | Path | None = None) -> Model:
-    """Open an exported folder, or a run's or evaluation's model by its folder, id or id prefix."""
+    """Open an exported folder, or a run's or evaluation's model by its folder, id or id prefix.
+
+    `RUN@STEP` is a run's snapshot or checkpoint, and `RUN@latest` the newest of them.
+    """
     place = Workspace.at(workspace)
     folder = _locate(model, place)
     document = read_document(folder / CARD, version=FORMAT, remedy=_REMEDY)
@@ -184,12 +188,24 @@ def _locate(model: str | Path, workspace: Workspace) -> Path:
         )
     if (path / CARD).exists():
         return path.resolve()
-    owner = Folder(path.resolve()) if path.is_dir() else find_folder(workspace, str(model))
+    if at := re.fullmatch(r"(.+)@([0-9]+|latest)", str(model)):
+        from ssl3d.models.snapshots import model_at  # It imports this module.
+
+        return model_at(workspace, _owner(at[1], workspace), at[2])
+    owner = _owner(model, workspace)
     if not (owner.model / CARD).exists():
         if owner.result() and not owner.record().run:
             raise Damaged(f"{owner.model} is missing. {_REMEDY}")
-        raise BadInput(f"{owner.path} holds no model. A run has one once it is done: see `ssl3d status`.")
+        raise BadInput(
+            f"{owner.path} holds no model. A run has one once it is done: see `ssl3d status`. "
+            "Until then, RUN@latest is its newest checkpoint."
+        )
     return owner.model
+
+
+def _owner(name: str | Path, workspace: Workspace) -> Folder:
+    path = Path(name).expanduser()
+    return Folder(path.resolve()) if path.is_dir() else find_folder(workspace, str(name))
 
 
 def load_encoder(model: str | Path, workspace: Workspace | str | Path | None = None) -> Encoder:

@@ -43,9 +43,14 @@ class Objective(nn.Module):
         """Return the parts that stand apart from the main parameter group."""
         return []
 
+    def lr_scales(self) -> dict[nn.Parameter, float]:
+        """Return factors on the rates of single parameters. They are still clipped with their group."""
+        return {}
+
     def after_step(self, progress: float) -> None:
         """Follow an optimiser step, after which the fraction `progress` of the training is done.
 
+        Under the schedule `hold` only the decay counts, so it stays 0 until that begins.
         It runs outside the graph. A schedule writes its value into a buffer here, in place, and `forward`
         reads that buffer.
         """

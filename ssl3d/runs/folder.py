@@ -57,8 +57,6 @@ class Folder:
     def of(cls, workspace: Workspace, record: Record) -> "Folder":
         if record.run:
             return cls(workspace.runs / record.run / "evaluations" / record.id)
-        if "task" in record.settings:  # of a model from outside the workspace
-            return cls(workspace.root / "evaluations" / record.id)
         return cls(workspace.runs / record.id)
 
     @property
@@ -68,6 +66,23 @@ class Folder:
     @property
     def twin(self) -> Path:
         return self.path / "twin"
+
+    @property
+    def start(self) -> Path:
+        """A copy of the model that the run began with, if it has an `init`."""
+        return self.path / "init"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots"
+
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / str(step)
+
+    @property
+    def held(self) -> Path:
+        """The checkpoint at the start of the decay, from which other budgets continue."""
+        return self.path / "held"
 
     @property
     def checkpoints(self) -> Path:
@@ -124,8 +139,9 @@ class Folder:
 
     def _is_of_other_weights(self, result: dict[str, Any]) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError):  # Scores outlast a model that was deleted.
-            scored, card = result["weights_sha256"], self.path.parents[1] / "model" / "model.json"
-            return scored != json.loads(card.read_bytes())["sha256"]
+            run = Folder(self.path.parents[1])
+            model = run.snapshot(result["snapshot"]) if "snapshot" in result else run.model
+            return result["weights_sha256"] != json.loads((model / "model.json").read_bytes())["sha256"]
         return False
 
     def state(self) -> State:

@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -41,10 +41,11 @@ def train(
     folder: Folder,
     world: World,
     monitor: Monitor | None = None,
+    keep: "Callable[[int, Engine], None] | None" = None,
 ) -> None:
     """Train `objective` in place, from the folder's newest checkpoint to the end of the budget.
 
-    Only rank 0 is sure to hold the weights afterwards.
+    Every rank calls `keep` after each step. Only rank 0 is sure to hold the weights afterwards.
     A signal makes all ranks save at the same step and raise `Stopped`. A rung that fails raises `Restart`.
     """
     from ssl3d.training.engine import make_engine  # Planning should not wait for Accelerate's import.
@@ -66,7 +67,7 @@ def train(
                 logger.start_clock()
                 heartbeat.work()
                 try:
-                    _take_steps(stepper, chain([opening], stream), first, checkpoints, logger, monitor)
+                    _take_steps(stepper, chain([opening], stream), first, checkpoints, logger, monitor, keep)
                 finally:
                     heartbeat.work()
 
@@ -78,9 +79,10 @@ def _take_steps(
     checkpoints: Checkpoints,
     logger: MetricLogger,
     monitor: Monitor | None,
+    keep: "Callable[[int, Engine], None] | None",
 ) -> None:
     world, steps = stepper.world, stepper.settings.budget
-    log_every = stepper.settings.log_every or min(50, max(1, steps // 100))
+    log_every = stepper.settings.log_every or min(50, max(1, stepper.settings.nominal_steps // 100))
     skips = SkipCounter(first, int(stepper.optimiser.applied_steps), steps)
     with listening(deferred=True) as signals:
         for step, batches in zip(range(first + 1, steps + 1), stream, strict=False):
@@ -101,6 +103,9 @@ def _take_steps(
                         metrics |= stepper.with_weights(monitor.probe) or {}
                 logger.write(step, metrics)
 
+            if keep:
+                with logger.aside():
+                    keep(step, stepper)
             stop, saving = world.highest(signals.received, checkpoints.is_due(step))
             if (stop or saving) and step < steps:
                 logger.flush(step)

@@ -69,12 +69,12 @@ class Monitor:
             return None
         data = open_dataset(workspace, labelled[0])
         # Ten probes of this size cost a few percent of the run. Shards are shuffled, so a prefix is fair.
-        count = min(_MOST_SHAPES, max(_USUAL_SHAPES, train.budget * train.batch_size // 100))
+        count = min(_MOST_SHAPES, max(_USUAL_SHAPES, train.nominal_steps * train.batch_size // 100))
         count = max(count, _FEWEST_PER_CLASS * len(data.info.classes))
         shapes = data.read(
             "train", {*encoder.channels.fields, "label"}, np.arange(min(count, data.info.splits["train"]))
         )
-        every = settings.every or max(50, train.budget // 10)
+        every = settings.every or max(50, train.nominal_steps // 10)
         return cls(
             encoder,
             encoder.fill(encoder.channels.join(shapes)[:, :points]),

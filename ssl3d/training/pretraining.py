@@ -11,13 +11,17 @@ from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
 from ssl3d.models import ModelCard, open_model, save_model
+from ssl3d.models.snapshots import snapshot_card
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.lineage import GIVEN
 from ssl3d.training.loop import train
+from ssl3d.training.milestones import Milestones, branch_off
 from ssl3d.training.monitor import Monitor, has_collapsed
 from ssl3d.training.performing import perform
 from ssl3d.training.ranks import World, join_ranks
-from ssl3d.training.run_settings import CONTROL, RunSettings, resolve_run
+from ssl3d.training.run_settings import RunSettings, resolve_run
+from ssl3d.training.start import copy_start
 from ssl3d.training.twin import ensure_twin
 
 log = logging.getLogger(__name__)
@@ -30,7 +34,7 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
         raise BadInput(
             f"The dataset or the code has changed since {record.name} was planned. Launch it again."
         )
-    if run.pretext.name != CONTROL:
+    if run.takes_steps:
         run.train.check_ranks(join_ranks(workspace).size, whole_batch=run.pretext.whole_batch)
 
     def work(folder: Folder, world: World) -> dict[str, Any]:
@@ -38,8 +42,11 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
             if world.is_main:
                 log.info("Pretraining %s (%s)", record.name, record.id)
             world.on_main(lambda: _set_aside_scores(workspace, folder))
-            _learn(run, workspace, folder, world)
-        if run.pretext.name != CONTROL:
+            if init := run.init:
+                world.on_main(lambda: copy_start(workspace, init, folder, is_model=not run.takes_steps))
+            if run.pretext.name != GIVEN:
+                _learn(run, record, workspace, folder, world)
+        if run.takes_steps:
             # It is made now, while the data is sure to be there. Failing that, an evaluation tries again.
             with suppress(BadInput, Damaged, OSError):
                 ensure_twin(workspace, record, world, world.size, run)
@@ -47,18 +54,23 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
 
     result = perform(workspace, record, work, rerun=rerun)
     join_ranks(workspace).on_main(lambda: open_model(Folder.of(workspace, record).path).verify())
+    if any(not Folder.of(workspace, record).snapshot(step).exists() for step in run.train.snapshot_steps):
+        log.warning("%s has trained without some of these snapshots. --rerun makes them.", record.name)
     return result
 
 
-def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World) -> None:
+def _learn(run: RunSettings, record: Record, workspace: Workspace, folder: Folder, world: World) -> None:
     """Train, and save the model before anything else is tried."""
-    pretext = run.build()
-    data = describe(workspace, run.dataset) if run.pretext.name != CONTROL else None
+    pretext = run.build(open_model(folder.start) if run.init else None)
+    data = describe(workspace, run.dataset) if run.takes_steps else None
     if data:
         source = open_source(workspace, run.dataset)
         monitor = Monitor.of(
             pretext.encoder, run.monitor, run.train, workspace, run.dataset, run.cloud_points
         )
+        if run.train.decay_start:
+            world.on_main(lambda: branch_off(workspace, record, run.train))
+        milestones = Milestones(folder, run.train, snapshot_card(workspace, record), pretext.encoder)
         train(
             pretext,
             source,
@@ -69,6 +81,7 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
             folder=folder,
             world=world,
             monitor=monitor,
+            keep=milestones.keep,
         )
     if (head := pretext.head_card()) and data:
         head |= data.cut
@@ -79,12 +92,13 @@ def _learn(run: RunSettings, workspace: Workspace, folder: Folder, world: World)
 
 
 def _set_aside_scores(workspace: Workspace, run: Folder) -> None:
-    """Evaluations that have begun before their run has a model are of weights that were lost."""
+    """Evaluations that have begun before their run has a model are of lost weights, or of snapshots."""
     for folder in run.evaluations():
         if folder.result() or folder.model.exists() or folder.log.path.exists():
             record = folder.record()
-            folder.set_aside(workspace)
-            folder.declare(record)
+            if not ((step := record.settings.get("snapshot")) and run.snapshot(step).exists()):
+                folder.set_aside(workspace)
+                folder.declare(record)
 
 
 def _try_to_draw(pretext: Pretext, source: Source, folder: Folder, world: World) -> None:

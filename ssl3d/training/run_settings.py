@@ -8,15 +8,18 @@ from pydantic import Field, PositiveInt
 
 from ssl3d.core.allocator import returning_freed_memory
 from ssl3d.core.errors import BadInput
-from ssl3d.core.notation import merge, nest
+from ssl3d.core.notation import flatten, merge, nest
 from ssl3d.core.settings import Settings, Unhashed, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.encoders import ENCODERS, EncoderSettings, build_encoder
+from ssl3d.models import Model, open_model
 from ssl3d.pretexts import Pretext, PretextSettings, resolve_pretext
 from ssl3d.runs import Record
+from ssl3d.runs.lineage import GIVEN
 from ssl3d.training.monitor import MonitorSettings
 from ssl3d.training.settings import TrainSettings
+from ssl3d.training.start import InitSettings, starting_from
 from ssl3d.training.strategy import EngineSettings
 
 CONTROL = "none"
@@ -34,6 +37,8 @@ class RunSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**32)
     points: PositiveInt | None = None
     """Points in a cloud. By default the pretext's number, or all that are stored if those are fewer."""
+    init: Annotated[InitSettings | None, Unhashed] = None
+    """The model to start from. Its weights are hashed instead of its name."""
     train: TrainSettings
     monitor: Annotated[MonitorSettings, Unhashed] = MonitorSettings()
     engine: Annotated[EngineSettings, Unhashed] = EngineSettings()
@@ -47,10 +52,13 @@ class RunSettings(Settings):
             values = merge(values, {"encoder.inputs": values["inputs"]})
             del values["inputs"]
         encoder = ENCODERS.resolve(values.get("encoder", {}))
-        pretext = resolve_pretext(values.get("pretext", {} if encoder.trainable else CONTROL))
+        if values.get("init") and flatten(values).get("pretext") in (CONTROL, GIVEN):
+            pretext = resolve_pretext(CONTROL).replace(name=GIVEN)
+        else:
+            pretext = resolve_pretext(values.get("pretext", {} if encoder.trainable else CONTROL))
         encoder = encoder.trained_through(pooled=pretext.trains_pooled)
         train = TrainSettings.from_recipe(pretext.recipe, values.get("train", {}))
-        if pretext.name == CONTROL:
+        if pretext.name in (CONTROL, GIVEN):
             values["dataset"] = CONTROL
         return cls.parse({**values, "encoder": encoder, "pretext": pretext, "train": train})
 
@@ -66,16 +74,24 @@ class RunSettings(Settings):
     def cloud_points(self) -> int:
         return self.points or self.pretext.default_points
 
-    def build(self) -> Pretext:
-        """Return the pretext with its starting weights, which the run's control and its twin share."""
+    @property
+    def takes_steps(self) -> bool:
+        return self.pretext.name not in (CONTROL, GIVEN)
+
+    def build(self, start: Model | None = None) -> Pretext:
+        """Return the pretext with its starting weights: those of `start`, or else the seed's."""
         torch.manual_seed(self.seed)
         with returning_freed_memory():  # ZeRO frees these weights again, and must leave no gaps.
-            return self.pretext.build(build_encoder(self.encoder), self.cloud_points)
+            encoder = build_encoder(self.encoder)
+            if start:  # This comes first, since a teacher copies the encoder.
+                start.load("encoder", encoder)
+            return self.pretext.build(encoder, self.cloud_points)
 
     def identity(self) -> dict[str, Any]:
         # In the first revision, a teacher kept the encoder's stochastic depth.
         revised = self.pretext.has_teacher and getattr(self.encoder, "drop_path", 0) > 0
-        return super().identity() | ({"revision": 2} if revised else {})
+        identity = super().identity() | ({"revision": 2} if revised else {})
+        return identity | ({"init": self.init.weights} if self.init else {})
 
 
 def plan_run(
@@ -85,6 +101,12 @@ def plan_run(
 ) -> Record:
     """Check a run's settings, and return its record."""
     return resolve_run(workspace, values, describe)[1]
+
+
+def plan_given(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> tuple[RunSettings, Record]:
+    """Return the run that holds a copy of `model`, so that the model is evaluated and shown like any run."""
+    asked = {"pretext": GIVEN, "points": model.card.points, "seed": values.get("seed", 0)}
+    return _stepless(RunSettings.read(starting_from(workspace, model, asked)))
 
 
 def resolve_run(
@@ -97,7 +119,15 @@ def resolve_run(
     It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     A grid passes a `describe` that remembers its answers.
     """
+    flat = flatten(values)
+    if flat.get("init") and "init.weights" not in flat:
+        model = open_model(str(flat["init"]), workspace)
+        if flat.get("pretext") in (CONTROL, GIVEN):
+            return plan_given(workspace, model, flat)
+        values = starting_from(workspace, model, values)
     run = RunSettings.read(values)
+    if run.pretext.name == GIVEN:
+        return _stepless(run)
     run.pretext.check(run.encoder, run.cloud_points)
     if run.pretext.name == CONTROL:
         return control_of(run)
@@ -122,10 +152,14 @@ def resolve_run(
 
 def control_of(run: RunSettings) -> tuple[RunSettings, Record]:
     """Return a run's from-scratch control, which has the same network, pooling, points and seed."""
-    # Untrained weights owe nothing to data or budget, so all grids share one control.
-    untrained = {"pretext": resolve_pretext(CONTROL), "dataset": CONTROL, "train": TrainSettings(steps=1)}
-    control = run.replace(**untrained, points=run.cloud_points, monitor=MonitorSettings())
-    return control, _record(control, CONTROL, None)
+    return _stepless(run.replace(pretext=resolve_pretext(CONTROL), init=None))
+
+
+def _stepless(run: RunSettings) -> tuple[RunSettings, Record]:
+    # Its weights owe nothing to data or budget, so all grids share it.
+    idle = {"dataset": CONTROL, "train": TrainSettings(steps=1), "monitor": MonitorSettings()}
+    run = run.replace(**idle, points=run.cloud_points)
+    return run, _record(run, CONTROL, None)
 
 
 def _check_fields(run: RunSettings, fields: frozenset[str]) -> None:
@@ -142,6 +176,7 @@ def _check_fields(run: RunSettings, fields: frozenset[str]) -> None:
 
 
 def _record(run: RunSettings, fingerprint: str, shapes: int | None) -> Record:
-    name = f"{run.encoder.name}/{run.pretext.name}/{run.dataset}/{run.seed}"
+    source = run.init.label if run.init and not run.takes_steps else run.dataset
+    name = f"{run.encoder.name}/{run.pretext.name}/{source}/{run.seed}"
     identity = run.identity() | {"data": {"fingerprint": fingerprint, "shapes": shapes}}
     return Record(digest(identity), name, run.dump(), identity=identity)

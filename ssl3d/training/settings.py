@@ -3,10 +3,18 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.settings import Settings, Unhashed
@@ -28,14 +36,21 @@ class TrainSettings(Settings):
     """Where the warm-up starts, and below which the schedule does not fall."""
     warmup: float = Field(1 / 30, ge=0, le=1)
     """A fraction of the steps."""
-    schedule: Literal["cosine", "step"] = "cosine"
+    schedule: Literal["cosine", "step", "hold"] = "cosine"
+    """`hold` keeps the rate and then decays linearly. Nothing before its decay depends on the budget."""
     halve_every: float = Field(0.05, gt=0, le=1)
     """For the step schedule: a fraction of the steps."""
+    warmup_steps: NonNegativeInt = 200
+    """For the hold schedule, in place of `warmup`."""
+    decay: float = Field(0.2, gt=0, le=1)
+    """For the hold schedule: the last fraction of the steps, in which the rate falls."""
     weight_decay: NonNegativeFloat = 0.05
     clip: NonNegativeFloat = 0.0
     """The largest gradient norm of each parameter group. 0 does not clip."""
     precision: Literal["mixed", "bf16", "fp32"] = "mixed"
 
+    snapshots: Annotated[int, Unhashed] = Field(0, ge=0, le=100)
+    """Keep a run's encoder at this many even steps, of which the last is the end."""
     graph: Annotated[bool | None, Unhashed] = None
     """On a GPU, replay forward and backward as a CUDA graph. By default it is used unless it fails."""
     compile: Annotated[bool | None, Unhashed] = None
@@ -49,6 +64,8 @@ class TrainSettings(Settings):
     log_every: Annotated[PositiveInt | None, Unhashed] = None
     """In steps. By default a hundredth of the run, and at most 50."""
 
+    as_before: ClassVar = {"warmup_steps": 200, "decay": 0.2}
+
     @classmethod
     def from_recipe(cls, recipe: Mapping[str, Any], values: Any) -> Self:
         """Return the user's `train.*` values over a recipe. The user's budget replaces the recipe's."""
@@ -56,7 +73,19 @@ class TrainSettings(Settings):
             return cls.parse(values, "train")
         if values.get("steps") is not None or values.get("epochs") is not None:
             recipe = {**recipe, "steps": None, "epochs": None}
-        return cls.parse({**recipe, **values}, "train")
+        return cls.parse({**recipe, **values}, "train")._without_idle(
+            cls.parse({**recipe, "steps": 1, "epochs": None})
+        )
+
+    def _without_idle(self, usual: Self) -> Self:
+        """Refuse a value that the schedule would silently ignore."""
+        if self.schedule == "hold" and self.warmup != usual.warmup:
+            raise BadInput(
+                "train.warmup depends on the budget. Give train.schedule=hold train.warmup_steps=N."
+            )
+        if self.schedule != "hold" and (self.warmup_steps, self.decay) != (usual.warmup_steps, usual.decay):
+            raise BadInput("train.warmup_steps and train.decay need train.schedule=hold.")
+        return self
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -81,13 +110,38 @@ class TrainSettings(Settings):
             if shapes is None:
                 raise BadInput("An endless dataset has no epochs. Give the budget as train.steps=N.")
             steps = math.ceil(self.epochs * shapes / self.batch_size)
-        return self.replace(steps=steps, epochs=None, micro_batch_size=self.micro_batch)
+        resolved = self.replace(steps=steps, epochs=None, micro_batch_size=self.micro_batch)
+        if self.schedule == "hold" and self.warmup_steps > resolved.decay_start:
+            raise BadInput(
+                f"The decay begins after step {resolved.decay_start}, within the {self.warmup_steps} "
+                "steps of warm-up. Lower train.warmup_steps, or raise the budget."
+            )
+        return resolved
 
     @property
     def budget(self) -> int:
         """The steps, once `resolved`."""
         assert self.steps is not None
         return self.steps
+
+    @property
+    def decay_start(self) -> int:
+        """The number of steps that do not depend on the budget."""
+        return self.budget - max(1, round(self.decay * self.budget)) if self.schedule == "hold" else 0
+
+    @property
+    def nominal_steps(self) -> int:
+        """The length by which logging and probing are paced, so that curves can be continued too."""
+        return 30 * max(1, self.warmup_steps) if self.schedule == "hold" else self.budget
+
+    @property
+    def snapshot_steps(self) -> list[int]:
+        """The steps after which a snapshot is kept. The model itself is the one at the end."""
+        return sorted({self.budget * part // self.snapshots for part in range(self.snapshots)} - {0})
+
+    def progress(self, steps: int) -> float:
+        """Return how far schedules, such as a teacher's momentum, have come after that many `steps`."""
+        return max(0, steps - self.decay_start) / (self.budget - self.decay_start)
 
     @property
     def micro_batch(self) -> int:
@@ -122,10 +176,12 @@ class TrainSettings(Settings):
 
     def learning_rate(self, step: int) -> float:
         """Return the rate of `step`, counted from 0."""
-        warm = self.warmup * self.budget
+        warm = self.warmup_steps if self.schedule == "hold" else self.warmup * self.budget
         floor = min(self.final_lr, self.lr)
         if step + 1 < warm:
             return floor + (self.lr - floor) * (step + 1) / warm
+        if self.schedule == "hold":
+            return self.lr - (self.lr - floor) * self.progress(step)
         if self.schedule == "step":
             return max(floor, self.lr * 0.5 ** int(step / (self.halve_every * self.budget) + 1e-9))
         progress = max(0, step - warm) / max(1, self.budget - warm)

@@ -44,7 +44,7 @@ def ensure_twin(
             if digest(part) != digest(stored := record.identity[key]) and "code_hash" in str(stored):
                 raise BadInput(f"The code of the {key} {part.name} has changed since the run was pretrained.")
         with torch.random.fork_rng(devices=[]):
-            pretext = run.build()
+            pretext = run.build(open_model(Folder.of(workspace, record).start) if run.init else None)
             if next(pretext.encoder.buffers(), None) is not None:
                 _gather_statistics(pretext, open_source(workspace, run.dataset), run, ranks, world)
         card = ModelCard(run.encoder, run.cloud_points, up=data.up)

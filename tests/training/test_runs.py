@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from tiny import RUN, boxes, pretext_over, started
+from tiny import RUN, boxes, ending, folder_of, pretext_over, started
 
 from ssl3d.core.errors import Stopped, WorkFailed
 from ssl3d.core.notation import read_assignments
@@ -16,45 +16,15 @@ from ssl3d.data import InMemory
 from ssl3d.runs import Folder
 from ssl3d.training import EngineSettings, TrainSettings, World, perform, plan_run, train
 from ssl3d.training.checkpoints import Checkpoints
-from ssl3d.training.engine import Engine
 
 BYOL = ["encoder=transformer", "pretext=byol", *RUN]
 ALONE = World(0, 1, torch.device("cpu"))
-
-
-def folder_of(workspace, words):
-    return Folder.of(workspace, plan_run(workspace, read_assignments(words)))
-
-
-def ending(folder):
-    """All that must not depend on interruptions."""
-    timed = ("clouds_per_second", "seconds", "memory_gib")
-    curves = [(e.step, {k: x for k, x in e.metrics.items() if k not in timed}) for e in folder.log.read()]
-    return (folder.model / "model.safetensors").read_bytes(), curves
 
 
 def wait_for_step(folder, step, process):
     while not any(entry.step >= step for entry in folder.log.read()):
         assert process.poll() is None, process.communicate()[1]
         time.sleep(0.01)
-
-
-@pytest.fixture
-def stop_at(monkeypatch):
-    """Make this process get a real signal during a step."""
-
-    def arrange(wanted, number=signal.SIGTERM):
-        real_step = Engine.step
-
-        def step(self, step, batches):
-            if step + 1 == wanted:
-                monkeypatch.setattr(Engine, "step", real_step)
-                signal.raise_signal(number)
-            return real_step(self, step, batches)
-
-        monkeypatch.setattr(Engine, "step", step)
-
-    return arrange
 
 
 def test_a_run_leaves_its_model_curves_and_picture_and_is_not_repeated(cli, workspace):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ssl3d.core.allocator import returning_freed_memory, trim_memory
 from ssl3d.data import Batch
 from ssl3d.layers.norm import sharing_statistics
+from ssl3d.models.saved_state import SavedState, piece_key
 from ssl3d.pretexts import Objective, Scalars, Teacher
-from ssl3d.training.checkpoints import SavedState, piece_key
 from ssl3d.training.engine.accelerator import Prepared
 from ssl3d.training.engine.optimiser import GuardedAdamW, Piece
 from ssl3d.training.gradients import Gradients
@@ -102,7 +102,7 @@ class Engine(ABC):
         scalars = self._learn([self.division.own_part(batch) for batch in batches], seeds)
         self.prepared.finish_step()
 
-        skipped, progress = self.optimiser.skipped, (step + 1) / self.settings.budget
+        skipped, progress = self.optimiser.skipped, self.settings.progress(step + 1)
         self.statistics.restore(before, skipped)
         for teacher, pairs in self.averages.items():
             teacher.update(progress, ~skipped.to(pairs[0][0].device), pairs)
