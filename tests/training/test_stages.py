@@ -89,7 +89,7 @@ def test_snapshots_and_checkpoints_are_models_and_outlast_a_resume(cli, workspac
     shutil.rmtree(folder.path)
 
     stop_at(3)
-    cli("pretrain", *words, "train.snapshots=3", status=143)
+    cli("pretrain", *words, "train.snapshots=3", status=1)
     assert open_model(f"{run[:6]}@latest", workspace).sha256 == expected["3"]
     scored = cli("evaluate", f"{run}@3", *PROBE)
     assert scored["name"].endswith("@3")
