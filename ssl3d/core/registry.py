@@ -1,5 +1,6 @@
 """Names that users can choose among: encoders, pretexts, generators, tasks."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -34,6 +35,8 @@ class Registry(Generic[C]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self._entries: dict[str, tuple[type[C], dict[str, Any]]] = {}
+        self.plugins: dict[str, str] = {}
+        """For each name that a plugin added, the module that did."""
 
     def add(self, name: str, settings: type[C], /, **values: Any) -> None:
         """Register `settings` under `name`. A variant is the same class with other `values`."""
@@ -41,6 +44,10 @@ class Registry(Generic[C]):
             raise BadInput(f"The {self.kind} '{name}' is registered already. Choose another name.")
         self._entries[name] = settings, values
         code_hash(settings)  # It is taken now, while the files are still those that were imported.
+        frame = inspect.currentframe()
+        module = frame.f_back.f_globals.get("__name__", "") if frame and frame.f_back else ""
+        if module.partition(".")[0] != "ssl3d":
+            self.plugins[name] = module
 
     def __iter__(self) -> Iterator[str]:
         import_plugins()
