@@ -16,6 +16,7 @@ from ssl3d.core.notation import read_yaml
 from ssl3d.core.workspace import Workspace, checked_name
 from ssl3d.runs.folder import Folder, Record
 from ssl3d.runs.naming import AXES, name_of, other_axes, unique, versions_of
+from ssl3d.runs.versions import stored_fingerprint
 
 FORMAT = 1
 
@@ -35,7 +36,7 @@ class ListedRun(BaseModel):
     control: str | None = None
     """The id of the untrained run to compare it with."""
     outdated: bool = False
-    """Whether a later launch had other code for its components, or other data under its dataset's name."""
+    """Whether a later launch had other code for its components, or its dataset was packed anew."""
     forgotten: list[str] = []
     """The ids of evaluations in its folder that the user has taken out of this study."""
 
@@ -73,6 +74,14 @@ class Listing(BaseModel):
     versions: dict[str, str] = {}
     """The version of each component and dataset at the last launch that used it."""
 
+    def notice_repacks(self, workspace: Workspace) -> None:
+        """Mark the runs of an earlier packing. That takes no launch, unlike a change of code."""
+        datasets = {key: key.removeprefix("dataset ") for key in self.versions if key.startswith("dataset ")}
+        stored = {key: x for key, name in datasets.items() if (x := stored_fingerprint(workspace, name))}
+        if not stored.items() <= self.versions.items():
+            self.versions |= stored
+            self.rename_runs(workspace, {})
+
     def rename_runs(self, workspace: Workspace, known: Mapping[str, Record]) -> None:
         """Name the runs by what differs among them, and mark the outdated. `known` spares reading records."""
         records = {}
@@ -102,7 +111,9 @@ def read_ablation_file(path: Path) -> dict[str, Any]:
 
 def read_listing(workspace: Workspace, name: str) -> Listing:
     """Return the listing of the ablation that has this name, or that was launched from this file."""
-    return _read(_launched_file(workspace, name))
+    listing = _read(_launched_file(workspace, name))
+    listing.notice_repacks(workspace)
+    return listing
 
 
 def read_spare_listing(workspace: Workspace, name: str) -> Listing:

@@ -46,11 +46,18 @@ def outdated_part(workspace: Workspace, record: Record, version: Version) -> str
     asked = str(record.settings.get("dataset"))
     # Version 0.1.0 did not record whether few-shot learning read the published folds.
     names = [record.identity["dataset"]] if "dataset" in record.identity else [asked, f"{asked}-fewshot"]
-    stored = {_document(workspace.dataset(name) / "manifest.json").get("fingerprint") for name in names}
+    stored = {stored_fingerprint(workspace, name) for name in names}
     if version.fingerprint not in stored and any(stored):
         return version.data
     present = _document(_file(workspace)).get(_key(record, version), version.revisions)
     return version.code if tuple(present) != version.revisions else None
+
+
+def stored_fingerprint(workspace: Workspace, dataset: str) -> str | None:
+    """Return the version of the data under that name. A mixture and an endless set store none."""
+    with suppress(OSError):  # A mixture may have too long a name for a file.
+        return _document(workspace.dataset(dataset) / "manifest.json").get("fingerprint")
+    return None
 
 
 def note_versions(workspace: Workspace, evaluations: Iterable[Record]) -> None:

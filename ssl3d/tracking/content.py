@@ -230,13 +230,14 @@ def _labels(
         tags.STATE: run.state,
         tags.FAILURE: "; ".join(failures)[:2000] or None,
         tags.COLLAPSED: run.result.get("collapsed"),
+        tags.OUTDATED: listed.outdated or None,
         tags.WEIGHTS: str(run.folder.model) if run.folder.model.exists() else None,
         "ssl3d.control": f"{control.listed.name} ({control.listed.id})" if control else None,
         **{f"ssl3d.{key}": run.environment.get(key) for key in _ENVIRONMENT},
     }
     versions = defaultdict(set)
     for outcome in parts.values():
-        if outcome.fingerprint and not outcome.is_outdated:
+        if outcome.fingerprint not in ("", "none") and not outcome.is_outdated:
             versions[outcome.record.settings["dataset"]].add(outcome.fingerprint)
     labels |= {key_for(f"ssl3d.data.{name}"): ", ".join(sorted(x)) for name, x in versions.items()}
     return {key: _text(value) for key, value in labels.items() if value is not None}

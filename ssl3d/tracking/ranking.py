@@ -43,6 +43,7 @@ def ranking_page(store: Store, mlflow_url: str, query: Mapping[str, str]) -> str
     columns = _columns(runs)
     by = query.get("by") or (columns[0].key if columns else "")
     runs.sort(key=lambda run: (by not in run.data.metrics, -run.data.metrics.get(by, 0), run.info.run_name))
+    runs.sort(key=lambda run: tags.OUTDATED in run.data.tags)
     return _TEMPLATES.get_template("ranking.html").render(
         experiments=sorted(experiments, key=lambda x: x.name),
         experiment=experiment,

@@ -2,7 +2,7 @@
 
 NAME, DESCRIPTION, USER = "mlflow.runName", "mlflow.note.content", "mlflow.user"
 STATE, FAILURE, COLLAPSED = "ssl3d.state", "ssl3d.failure", "ssl3d.collapsed"
-SHOWN_ID, WEIGHTS = "ssl3d.id", "ssl3d.weights"
+SHOWN_ID, WEIGHTS, OUTDATED = "ssl3d.id", "ssl3d.weights", "ssl3d.outdated"
 
 HIDDEN = "mlflow.ssl3d."
 ID = HIDDEN + "id"

@@ -205,6 +205,14 @@ def test_the_present_packing_has_the_plain_name_whichever_was_scored_last(studie
     assert [title.startswith("target/mean (earlier data") for title, _, _ in studies.scores()] == [True] * 2
 
 
+def test_a_run_of_an_earlier_packing_is_outdated_without_a_launch(studies, workspace):
+    studies.launch()
+    for version, remark in [(1, " (outdated)"), (0, "")]:
+        pack(workspace, "source", version)
+        assert names(workspace) == ["net/none/none/0", f"net/simsiam/source/0{remark}"]
+        assert any("outdated" in arm for _, arm, _ in studies.scores()) == bool(remark)
+
+
 def test_a_run_of_an_earlier_revision_stays_in_its_study(studies, workspace, monkeypatch):
     studies.launch()
     with monkeypatch.context() as upgraded:

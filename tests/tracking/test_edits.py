@@ -12,8 +12,10 @@ from made_up import add_ablation, add_evaluation, add_run
 from mlflow import MlflowClient
 
 from ssl3d.runs import find_folder
-from ssl3d.runs.ablations import remove_study
+from ssl3d.runs.ablations import read_listing, remove_study, write_listing
 from ssl3d.tracking import sync
+from ssl3d.tracking.ranking import ranking_page
+from ssl3d.tracking.store import Store
 
 NAME = "pointnet/mae/simpleshape-10k/0"
 SVM = "modelnet40/probe/svm_accuracy"
@@ -35,6 +37,22 @@ def assert_annotated(runs):
         False,
     )
     assert not any(name.startswith(NAME) and "0.01" not in name for name in runs)
+
+
+def test_an_outdated_run_says_so_and_comes_last_whatever_it_is_called(workspace, tracked):
+    old, new = add_run(workspace), add_run(workspace, "byol")
+    add_evaluation(old, 0.9)
+    add_evaluation(new, 0.5)
+    add_ablation(workspace, "study", [old, new])
+    sync(workspace)
+    annotate(tracked.client, tracked("study")[NAME])
+    for is_outdated in (True, False):
+        listing = read_listing(workspace, "study")
+        listing.runs[0].outdated = is_outdated
+        write_listing(workspace, listing)
+        sync(workspace)
+        page = ranking_page(Store(workspace), "/", {})
+        assert ("outdated" in page) == (page.index("/byol/") < page.index("the good one")) == is_outdated
 
 
 def test_edits_outlive_changes_reruns_and_moves_between_experiments(workspace, tracked):
