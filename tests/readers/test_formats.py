@@ -376,7 +376,7 @@ def test_unfit_arrays(tmp_path, array, cause):
         (
             "a.ply",
             f"ply\nformat ascii 1.0\nelement vertex 3\n{XYZ}end_header\n0 0 0\n1 1 1\n",
-            "row 2: early end",
+            "announces 3 vertices but holds 2",
         ),
         ("a.ply", "<html>Not found</html>", "no PLY header"),
         ("a.off", f"OFF\n{10**10} 1 0\n", "limit"),

@@ -157,9 +157,12 @@ def test_placeholders_are_dropped_and_counted(read, placeholder):
     [
         (table() + "1.0,2.0\n", "line 151"),
         (table() + "1,5,2.0,3.0,1,2,3\n", "line 151"),
-        ("1.0,oops,3.0,1,2,3\n" + table(), "line 1 has 'oops'"),
-        (table([[f"{float(cell):,}" for cell in row] for row in ROWS], ";"), "line 1 has '665,1"),
-        (table([[f"{float(cell):,}".replace(",", " ") for cell in row] for row in ROWS], "\t"), "has '665 1"),
+        ("1.0,oops,3.0,1,2,3\n" + table(), "line 1 .*oops"),
+        (table([[f"{float(cell):,}" for cell in row] for row in ROWS], ";"), "line 1 .*665,1.*thousands"),
+        (
+            table([[f"{float(cell):,}".replace(",", " ") for cell in row] for row in ROWS], "\t"),
+            "665 1.*thousands",
+        ),
         (table([[f"{x}m", f"{y}m", f"{z}m", *rest] for x, y, z, *rest in ROWS]), "not plain numbers"),
         ("1,234\t567\t2,000\n800\t1,500\t12\n", "thousands or decimals"),
         (table([row[:3] for row in ROWS]).replace(".", ","), "columns or decimals"),

@@ -9,17 +9,17 @@ from ssl3d.data.readers.columns import NAME_THEM, find_roles, has_axes
 
 # None is any run of blanks. The comma comes last, since beside another separator it is the decimal mark.
 _SEPARATORS = (";", "\t", "|", None, ",")
-COMMENT = re.compile(r"\s*(#(?![A-Z/0]{3,}[!?,;\t])|//|%|```)")  # but not a spreadsheet's #N/A
+COMMENT = re.compile(r"[ \t]*(#(?![A-Z/0]{3,}[!?,;\t])|//|%|```)")  # but not a spreadsheet's #N/A
 # Grouped digits and accountants' signs count, so that they are refused by line and not taken for text.
 NUMBER = re.compile(
     r"(?i)[-+−(]?(\d+([.,'’\s]\d{3})*([.,]\d+|\.)?|[.,]\d+)([ed][-+]?\d+)?[-)]?|[-+]?(nan|inf)"
 )
-NO_VALUE = re.compile(r"(?i)|#?n/?a|null|none|-nan\(ind\)|-?1\.#(qnan|ind)0*|#[a-z/0]+[!?]")
+NO_VALUE = re.compile(r"(?i:|#?n/?a|null|none|-nan\(ind\)|-?1\.#(qnan|ind)0*|#[a-z/0]+[!?])")
 _MOST_COLUMNS = 512
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
-    line = line.partition(" #")[0].strip("\r\n")
+    line = line.partition(" #")[0]
     cells = next(csv.reader([line], delimiter=separator), []) if separator else line.split()
     return [cell.strip().strip('"') for cell in cells]
 
@@ -58,7 +58,7 @@ def find_header(head: list[str], separator: str | None, typical: list[str]) -> t
                 break
             continue
         # A header may have a comment mark, a lead-in like `Columns:`, and units in brackets.
-        bare = re.sub(r"^[#/%]*(\s*\w+: )?|\s?(\([^()]*\)|\[[^][]*\])", "", line[:10_000]).strip("\r\n ")
+        bare = re.sub(r"^[#/%]*(\s*\w+: )?|\s?(\([^()]*\)|\[[^][]*\])", "", line[:10_000]).strip(" ")
         names = _trimmed(_cells(bare, separator))
         names = names if len(names) > 1 else re.split(r"[\s,;]+", bare)
         if not cells and not _fits(names, typical) and not (len(names) > width and has_axes(names[:3])):

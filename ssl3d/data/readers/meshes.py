@@ -12,35 +12,34 @@ import numpy as np
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.polygons import with_polygons
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
-from ssl3d.data.readers.text import read_words
+from ssl3d.data.readers.text import parse_lists, parse_numbers, read_lines, read_words
 
 
-def _continued(words: list[str], count: int, lines: Iterator[list[str]]) -> list[str]:
-    """Return `count` words of a record that starts with `words`, and may be wrapped over further lines."""
-    while len(words) < count:
-        if not (more := next(lines, None)):
-            raise BadInput("it ends within a vertex or a face; copy or export it again")
-        words += more
-    return words[:count]
+def _unwrapped(lines: Iterator[str], count: int, width: int | None = None) -> Iterator[str]:
+    """Yield `count` records on a line each. A face has no fixed `width`: it starts with its size."""
+    for line in islice(lines, count):
+        words = line.partition("#")[0].split()
+        while len(words) < (width or 1 + int(words[0])) and (more := next(lines, "")):
+            words += more.partition("#")[0].split()
+        yield " ".join(words)
 
 
 def read_off(path: Path) -> Shape:
-    lines = read_words(path)
+    lines = read_lines(path)
     # Many ModelNet files glue the counts to the keyword: OFF490 518 0.
-    if not (header := re.fullmatch(r"(?:ST)?(C?)(N?)OFF([\d ]*)", " ".join(next(lines, [])))):
+    if not (header := re.match(r"\s*(?:ST)?(C?)(N?)OFF([\d\s]*)(#|$)", next(lines, ""))):
         raise BadInput("it does not start with OFF")
-    vertices, faces = map(int, _continued(header[3].split(), 2, lines))
+    vertices, faces = map(
+        int, next(_unwrapped(chain(filter(str.strip, [header[3]]), lines), 1, 2)).split()[:2]
+    )
     check_count(max(vertices, faces), "vertices or faces")
-    width, corners, sizes = 3 + 3 * len(header[1] + header[2]), array("q"), array("q")
-    numbers = chain.from_iterable(_continued(words, width, lines) for words in islice(lines, vertices))
-    rows = np.fromiter(map(float, numbers), float).reshape(-1, width)
-    check_complete(len(rows), vertices, "vertices")
-    for words in islice(lines, faces):
-        sizes.append(size := abs(int(words[0])))
-        corners.extend(map(int, _continued(words[1:], size, lines)))
-    check_complete(len(sizes), faces, "faces")
+    width, records = 3 + 3 * len(header[1] + header[2]), list(lines)
+    if len(records) > vertices + faces:
+        records = [*_unwrapped(lines := iter(records), vertices, width), *_unwrapped(lines, faces)]
+    check_complete(len(records), vertices + faces, "vertices and faces")
+    rows = parse_numbers(records[:vertices], range(width))
     colors, normals = rows[:, -3:] if header[1] else None, rows[:, 3:6] if header[2] else None
-    return with_polygons(Shape(rows[:, :3], colors=colors, normals=normals), corners, sizes)
+    return with_polygons(Shape(rows[:, :3], colors=colors, normals=normals), *parse_lists(records[vertices:]))
 
 
 def read_obj(path: Path) -> Shape:

@@ -1,7 +1,7 @@
 """The Point Cloud Library's PCD files."""
 
 import io
-from itertools import islice
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +9,19 @@ import numpy as np
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import from_named
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
+from ssl3d.data.readers.text import parse_numbers, read_lines
 
 
 def read_pcd(path: Path) -> Shape:
     """pypcd4 gets a mended header: it knows neither old versions nor field names with brackets."""
     from pypcd4 import MetaData, PointCloud
 
-    header: dict[str, list[str]] = {}
     with path.open("rb") as file:
-        for line in islice(iter(lambda: file.readline(2**16), b""), 100):
-            key, *words = line.decode("utf-8-sig", "replace").split() or [""]
-            header[key] = words
-            if key == "DATA":
-                break
+        # Binary data may start with a line feed, so CR LF ends the header only where it ends other lines.
+        end = re.search(rb"(\r\n|\r|\n)[ \t]*DATA[ \t]+\w+[ \t]*(\1|\r?\n)", top := file.read(2**20))
+        file.seek(len(top := top[: end.end() if end else 0]))
+        lines = filter(None, map(str.split, top.decode("utf-8-sig", "replace").splitlines()))
+        header = {key: words for key, *words in lines}
         if not all(header.get(key) for key in ("FIELDS", "SIZE", "TYPE", "DATA")):
             raise BadInput("it has no PCD header with the lines FIELDS, SIZE, TYPE and DATA")
         fields, text = header["FIELDS"], header["DATA"] == ["ascii"]
@@ -31,13 +31,16 @@ def read_pcd(path: Path) -> Shape:
         size = header.get("POINTS") or header["WIDTH"] + header.get("HEIGHT", [])
         check_count(points := int(np.prod([int(each) for each in size], dtype=object)), "points")
         names = np.repeat(np.where(np.equal(counts, 1), fields, "_"), counts).tolist()
-        if text:  # It is a table. The declared float32 would round survey coordinates.
-            columns = list(np.loadtxt(io.TextIOWrapper(file, "ascii"), ndmin=2).T)
+        if text:
+            columns = list(parse_numbers(read_lines(path, len(top)), range(len(names))).T)
         else:
-            mended: dict = {key.lower(): header[key] for key in ("SIZE", "TYPE")} | {
-                "data": header["DATA"][0]
+            mended = {
+                "size": header["SIZE"],
+                "type": header["TYPE"],
+                "data": header["DATA"][0],
+                "count": counts,
             }
-            mended |= {"fields": [f"f{i}" for i in range(len(fields))], "count": counts}
+            mended |= {"fields": [f"f{i}" for i in range(len(fields))]}
             metadata = MetaData.model_validate(mended | {"points": points, "width": points})
             content = io.BytesIO(metadata.compose_header().encode() + file.read())
             records = PointCloud.from_fileobj(io.BufferedReader(content)).pc_data

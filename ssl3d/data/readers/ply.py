@@ -2,10 +2,11 @@
 
 import io
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,16 @@ from plyfile import PlyData, PlyProperty
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import from_named
 from ssl3d.data.readers.polygons import with_polygons, with_strips
-from ssl3d.data.readers.shape import Shape, check_count
+from ssl3d.data.readers.shape import Shape, check_complete, check_count
+from ssl3d.data.readers.text import parse_lists, parse_numbers, read_lines
 
 _CORNERS = ("vertex_indices", "vertex_index")
 _LIST_LENGTHS = {**dict.fromkeys(_CORNERS, 3), "texcoord": 6}
 """Those of a triangle's lists. Knowing them, plyfile maps the faces instead of reading them one by one."""
 _WIDE_INTEGERS = {"int64": "i8", "long": "i8", "uint64": "u8", "ulong": "u8"}
+_SURFACES: dict[str, Callable[..., Shape]] = {"face": with_polygons, "tristrips": with_strips}
+Content = tuple[str, list[np.ndarray]]
+"""An element's name, with the vertices' columns, or with the faces' corners and their sizes."""
 
 
 class Element(NamedTuple):
@@ -52,62 +57,95 @@ def read_header(path: Path) -> tuple[str, dict[str, Element], int]:
         elif kind == "property" and elements:
             element.types.append(words[1:3] if words[0] == "list" else words[:1])
             element.names.append(" ".join(words[3:] if words[0] == "list" else words[1:]))
-    if "vertex" not in elements:
+    if "vertex" not in elements or not elements["vertex"].rows:
         raise BadInput("it holds no points")
     return encoding[1].decode(), elements, header.end()
 
 
-def _load(path: Path, encoding: str, elements: dict[str, Element], start: int) -> PlyData:
+def _read_binary(path: Path, encoding: str, elements: dict[str, Element], start: int) -> Iterator[Content]:
     """Give plyfile a mended header, in which the properties are p0, p1 and so on.
 
-    It refuses accents, mixed line ends, repeated names and 64-bit integers, which pass as doubles here. In
-    text it would round survey coordinates to the declared float32.
+    It refuses accents, mixed line ends, repeated names and 64-bit integers, which pass as doubles here.
     """
     lines, lengths = ["ply", f"format {encoding} 1.0"], defaultdict[str, dict[str, int]](dict)
-    spare, in_lists, is_text = path.stat().st_size - start, 0, encoding == "ascii"
+    spare, in_lists = path.stat().st_size - start, 0
     for name, (rows, fields, types) in elements.items():
         lines.append(f"element {name} {rows}")
         for place, (field, (*count, kind)) in enumerate(zip(fields, types, strict=True)):
-            kind = "double" if kind in _WIDE_INTEGERS or (is_text and field not in ("rgb", "rgba")) else kind
+            kind = "double" if kind in _WIDE_INTEGERS else kind
             lines.append(" ".join(["property", *["list"] * len(count), *count, kind, f"p{place}"]))
             sizes = [np.dtype(PlyProperty("p", each).val_dtype).itemsize for each in (*count, kind)]
-            spare -= rows * (1 if is_text else sizes[0])
+            spare -= rows * sizes[0]
             lengths[name][f"p{place}"] = _LIST_LENGTHS.get(field, 0)
             in_lists += rows * sum(sizes[1:]) * _LIST_LENGTHS.get(field, 0)
     if spare < 0:
         raise BadInput("it is shorter than its header announces; copy or export it again")
-    header = "\n".join([*lines, "end_header\n"])
     with _Mended(io.FileIO(path)) as file:
         file.seek(start)
-        file.header = io.BytesIO(b"" if is_text else header.encode("ascii", "replace"))
-        if not is_text:  # The file's size tells whether all faces are triangles.
-            return PlyData.read(file, known_list_len=lengths if spare == in_lists else {})
-        filled = filter(str.strip, io.TextIOWrapper(file, "ascii", "replace"))
-        return PlyData.read(SimpleNamespace(read=io.StringIO(header).read, readline=lambda: next(filled, "")))
+        file.header = io.BytesIO("\n".join([*lines, "end_header\n"]).encode("ascii", "replace"))
+        # The file's size tells whether all faces are triangles.
+        ply = PlyData.read(file, known_list_len=lengths if spare == in_lists else {})
+
+    def typed(values: np.ndarray, kind: str) -> np.ndarray:
+        return values.view(ply.byte_order + _WIDE_INTEGERS[kind]) if kind in _WIDE_INTEGERS else values
+
+    for name, (rows, fields, types) in elements.items():
+        if name == "vertex":
+            yield name, [typed(np.asarray(ply[name][f"p{i}"]), kind[-1]) for i, kind in enumerate(types)]
+        elif name in _SURFACES and rows:
+            lists = ply[name][f"p{(place := _corner_list(fields))}"]
+            corners = lists.ravel() if lists.ndim == 2 else np.concatenate(lists, dtype=lists[0].dtype)
+            counts = np.full(rows, 3) if lists.ndim == 2 else np.fromiter(map(len, lists), int)
+            yield name, [typed(corners, types[place][-1]), counts]
+
+
+def _read_text(path: Path, elements: dict[str, Element], start: int) -> Iterator[Content]:
+    """NumPy splits each element as a table. plyfile would parse it value by value, 25 times slower."""
+    lines = read_lines(path, start)
+    for name, (rows, fields, types) in elements.items():
+        own = islice(lines, rows)
+        if name not in ("vertex", *_SURFACES) or not rows:
+            deque(own, 0)
+            continue
+        # The first row tells where each property starts, since a list takes its length and its values.
+        words, places = (first := next(own, "")).split(), [0]
+        for kind in types:
+            places.append(places[-1] + 1 + (int(words[places[-1]]) if len(kind) == 2 else 0))
+        if name != "vertex":
+            check_complete(len(faces := [first, *own] if first else []), rows, "faces")
+            yield name, list(parse_lists(faces, places[_corner_list(fields)]))
+            continue
+        # Lists may differ in length, so what follows the last is counted from the row's end.
+        last = max((i for i, kind in enumerate(types) if len(kind) == 2), default=len(types))
+        wanted = [place - places[-1] * (i > last) for i, place in enumerate(places[:-1])]
+        check_complete(len(table := parse_numbers(chain([first], own), wanted)), rows, "vertices")
+        if any(np.ptp(table[:, i]) for i, kind in enumerate(types[:last]) if len(kind) == 2):
+            raise BadInput("its vertices have several lists of varying length; save it as binary PLY")
+        packed = [
+            field in ("rgb", "rgba") and "float" in kind[0] for field, kind in zip(fields, types, strict=True)
+        ]
+        yield (
+            name,
+            [column.astype("f4") if bits else column for column, bits in zip(table.T, packed, strict=True)],
+        )
+
+
+def _corner_list(fields: list[str]) -> int:
+    if not (places := [place for place, field in enumerate(fields) if field in _CORNERS]):
+        raise BadInput("its faces have no list named vertex_indices")
+    return places[0]
 
 
 def read_ply(path: Path) -> Shape:
     encoding, elements, start = read_header(path)
-    ply = _load(path, encoding, elements, start)
-
-    def typed(values: np.ndarray, name: str, place: int) -> np.ndarray:
-        integer = encoding != "ascii" and _WIDE_INTEGERS.get(elements[name].types[place][-1])
-        return values.view(ply.byte_order + integer) if integer else np.asarray(values)
-
-    names = elements["vertex"].names
-    shape = from_named(names, [typed(ply["vertex"][f"p{i}"], "vertex", i) for i in range(len(names))])
-    for name in ("face", "tristrips"):
-        if name not in elements or not elements[name].rows:
-            continue
-        if not (places := [i for i, field in enumerate(elements[name].names) if field in _CORNERS]):
-            raise BadInput("its faces have no list named vertex_indices")
-        if "red" in elements[name].names and shape.colors is None:
-            shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
-        if (lists := ply[name][f"p{places[0]}"]).ndim == 2:
-            corners, sizes = lists.ravel(), np.full(len(lists), 3)
-        else:
-            corners, sizes = np.concatenate(lists, dtype=lists[0].dtype), np.fromiter(map(len, lists), int)
-        return (with_polygons if name == "face" else with_strips)(
-            shape, typed(corners, name, places[0]), sizes
-        )
+    is_text = encoding == "ascii"
+    content = dict(
+        _read_text(path, elements, start) if is_text else _read_binary(path, encoding, elements, start)
+    )
+    shape = from_named(elements["vertex"].names, content["vertex"])
+    for name, with_surface in _SURFACES.items():
+        if name in content:
+            if "red" in elements[name].names and shape.colors is None:
+                shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
+            return with_surface(shape, *content[name])
     return shape
