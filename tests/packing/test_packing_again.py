@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from ssl3d.data import open_dataset
 from ssl3d.data.packing import PackSettings, own, pack, reading
+from ssl3d.data.packing.copies import find_copies
 
 
 @pytest.fixture
@@ -168,3 +169,40 @@ def test_damaged_kept_work_is_never_stored(cli, source, workspace):
     clouds.write_bytes(clouds.read_bytes()[:-4] + b"oops")
     assert "Pack again" in cli("data", "pack", source, "--name", "own", status=1)
     assert cli("data", "pack", source, "--name", "own")["fingerprint"] == first["fingerprint"]
+
+
+def test_a_family_of_parts_in_every_length_is_not_one_shape():
+    lengths = np.random.default_rng(0).uniform(0, 200, 3000)
+    copies = np.array(find_copies([[0, length] for length in [*lengths, *lengths + 0.005]]))
+    assert np.unique(copies, return_counts=True)[1].max() < 400
+    assert np.array_equal(copies[:3000], copies[3000:])
+
+
+def test_a_single_scan_holds_out_its_end_however_it_is_cut_and_whatever_is_added(workspace, source, stored):
+    def held_out(**settings):
+        notes = pack(workspace, source, "own", PackSettings(**settings), overwrite=True).notes
+        assert "Copies" not in str(notes)
+        train, test = (stored("own", split) for split in ("train", "test"))
+        assert max(cloud["centre"][0] for cloud in train.values()) < 8
+        assert min(cloud["centre"][0] for cloud in test.values()) > 8
+        return len(test)
+
+    source.mkdir()
+    np.save(source / "a.npy", points := np.random.default_rng(0).random((8000, 3)) * [9.99, 3.99, 0.9])
+    assert held_out(cube=2) == 2
+    assert held_out(cube=1, seed=1, test_fraction=0.5) == 8
+    np.save(source / "b.npy", points[:3000] * [0.5, 1, 1])
+    assert held_out(cube=2) == 2
+
+
+def test_cleaning_removes_kept_work_but_not_under_a_running_pack(cli, sides, source, workspace, monkeypatch):
+    write(source, range(6))
+    read_shape, answers = own.read_shape, []
+    monkeypatch.setattr(
+        own, "read_shape", lambda *x, **y: answers.append(cli("clean", "caches")) or read_shape(*x, **y)
+    )
+    workspace.datasets.mkdir(parents=True, exist_ok=True)
+    before = sides()
+    assert not any(answer["removed"] for answer in answers)
+    assert cli("clean", "caches")["removed"] == [str(workspace.cache / "packing")]
+    assert sides(seed=1) == before

@@ -407,3 +407,30 @@ def test_a_file_beyond_the_size_limit_is_not_opened(tmp_path):
         file.truncate(9 * 2**30)
     with pytest.raises(Unreadable, match="8 GiB"):
         read_shape(tmp_path / "a.xyz")
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n", "\n"])
+def test_any_line_end_in_pcd_ply_and_off(tmp_path, end):
+    points = np.frombuffer(b"\n" + POINTS.tobytes()[1:], "f4").reshape(-1, 3)
+    rows = "".join(f"{x} {y} {z}\n" for x, y, z in points.tolist())
+    files = {
+        "a.pcd": PCD.format(40, "ascii") + rows,
+        "b.pcd": PCD.format(40, "binary"),
+        "a.ply": f"ply\nformat ascii 1.0\nelement vertex 40\n{XYZ}end_header\n{rows}",
+        "a.off": "OFF\n40\n0 0\n" + rows.replace(" ", "\n", 5),
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.replace("\n", end).encode() + points.tobytes() * (name == "b.pcd"))
+        assert np.array_equal(read_shape(tmp_path / name).points, points), name
+
+
+def test_text_ply_with_comments_spare_values_ragged_lists_and_a_missing_camera(tmp_path):
+    (path := tmp_path / "a.ply").write_text(
+        "ply\nformat ascii 1.0\nelement face 2\nproperty uchar flags\n"
+        "property list uchar int vertex_indices\n"
+        f"element vertex 4\n{XYZ.replace('float', 'real')}property list uchar int views\nproperty int label\n"
+        "element camera 1\nproperty float focal\nend_header\n"
+        "0 4 0 1 2 3 255\n\n# the second\n0 3 0 1 2\n"
+        "0 0 0 2 8 9 1\n2 0 0 0 2 # none\n2 1 0 1 9 3\n0 1 0 1 9 4"
+    )
+    assert (area(shape := read_shape(path)), shape.parts.tolist()) == (3, [1, 2, 3, 4])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ssl3d.core.fields import OPTIONAL_PER_POINT
 from ssl3d.core.wording import counted
 from ssl3d.data.info import DISTRIBUTIONS, DatasetInfo
-from ssl3d.data.packing.copies import find_copies
+from ssl3d.data.packing.copies import nearest_copies
 from ssl3d.data.packing.layout import OWN_FILES, Layout
 from ssl3d.data.packing.spool import SpooledCloud
 
@@ -42,10 +42,12 @@ def account(layout: Layout, splits: Mapping[str, Sequence[SpooledCloud]], info: 
         if 0 < len(lacking) < len(records):
             yield f"Stored no {words}: {len(lacking):,} of the shapes have none, such as {min(lacking)}."
     train, test = splits.get("train", []), splits.get("test", [])
-    originals = find_copies([record.signature for record in (*train, *test)] if train and test else [])
-    trained = set(originals[: len(train)])
+    trained = list({tuple(record.signature) for record in train})
+    originals = nearest_copies([record.signature for record in test], trained)
+    # The cubes of one scan share its signature, and are no copies of each other.
+    parted = {record.family for record in train if layout.cube}
     if copies := [
-        each.name for each, of in zip(test, originals[len(train) :], strict=False) if of in trained
+        x.name for x, of in zip(test, originals, strict=True) if of is not None and x.family not in parted
     ]:
         yield f"Copies of train shapes make up {len(copies):,} of the test shapes, such as {min(copies)}."
     if not layout.published and train:

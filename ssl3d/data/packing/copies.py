@@ -12,6 +12,7 @@ _BLOCK = 2**15
 _NODES = np.concatenate([a + (1 - 3 * a) * np.eye(3) for a in (0.445948490915965, 0.091576213509771)])
 _WEIGHTS = np.repeat([0.223381589678011, 0.109951743655322], 3)
 _MESH_TOLERANCE = 2e-4
+_LONGEST_CHAIN = 8
 
 
 def signature(shape: Shape) -> list[float]:
@@ -60,7 +61,35 @@ def find_copies(signatures: Sequence[Sequence[float]]) -> list[int]:
     if not signatures:
         return []
     # Equal ones are joined first, so that many copies of one shape do not make a pair of every two.
-    distinct, owners = np.unique((np.array(signatures) * 4).round(), axis=0, return_inverse=True)
+    distinct, owners = np.unique(((values := np.array(signatures)) * 4).round(), axis=0, return_inverse=True)
     pairs = KDTree(distinct).query_pairs(4, p=np.inf, output_type="ndarray")
     links = coo_array((np.ones(len(pairs)), pairs.T), (len(distinct),) * 2)
-    return csgraph.connected_components(links)[1][owners].tolist()
+    groups = csgraph.connected_components(links)[1][owners]
+    rows = np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum()[:-1])
+    for members in rows:
+        for piece in _unchained(values, members) if len(members) > 2 else [members]:
+            groups[piece] = piece.min()
+    return groups.tolist()
+
+
+def _unchained(values: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    """Cut a chain of near copies at its widest gaps, or bolts of all lengths would be one shape."""
+    if (extents := np.ptp(values[rows], axis=0)).max() <= _LONGEST_CHAIN:
+        return [rows]
+    along = values[rows := rows[values[rows, extents.argmax()].argsort(kind="stable")], extents.argmax()]
+    # The cut reaches into the middle half, so that both pieces are shorter.
+    middle = (along[1:] >= along[0] + extents.max() / 4) & (along[:-1] <= along[-1] - extents.max() / 4)
+    cut = 1 + (np.diff(along) * middle).argmax()
+    return _unchained(values, rows[:cut]) + _unchained(values, rows[cut:])
+
+
+def nearest_copies(
+    signatures: Sequence[Sequence[float]], among: Sequence[Sequence[float]]
+) -> list[int | None]:
+    """Return for each signature the place `among` the others of its closest copy, if it has one."""
+    from scipy.spatial import KDTree
+
+    if not (signatures and among):
+        return [None] * len(signatures)
+    _, places = KDTree(among).query(signatures, p=np.inf, distance_upper_bound=1.25)
+    return [place if place < len(among) else None for place in places.tolist()]

@@ -80,7 +80,9 @@ def pack(
             remedy = ["Change --cube or --points."] if layout.cube else []
             raise BadInput(" ".join([f"{source} gives no clouds.", *notes, *remedy]))
         earlier = [] if resplit else earlier_placements(workspace, name)
-        notes += _split([record for record in records if not record.split], earlier, settings)
+        notes += _split(
+            [record for record in records if not record.split], earlier, settings, "cube" in origin
+        )
         splits = shuffled_splits(records, settings.seed)
         # The median, so that one sparse file does not thin out all the others, nor a dense one pad them.
         points = layout.points or median_high(record.points for record in records)
@@ -112,18 +114,17 @@ def pack(
 
 
 def _split(
-    records: Sequence[SpooledCloud], earlier: Sequence[Placement], settings: PackSettings
+    records: Sequence[SpooledCloud], earlier: Sequence[Placement], settings: PackSettings, are_cubes: bool
 ) -> list[str]:
     """Give each of `records` a split, and say how."""
-    keep_splits(records, earlier)
+    keep_splits(records, earlier, are_cubes)
     new, notes = [record for record in records if not record.split], []
-    assign_splits(records, settings.test_fraction, settings.seed)
+    assign_splits(records, settings.test_fraction, settings.seed, are_cubes)
     if kept := len(records) - len(new):
         notes.append(f"Kept {counted(kept, 'shape')} in the split of an earlier pack. --resplit draws anew.")
     if held_out := sum(record.split == "test" for record in new):
-        notes.append(
-            f"Held out {held_out:,} of {len(new):,} {'new ' * bool(kept)}shapes for test, at random."
-        )
+        how = "whole scans at random, or the end of a class's only scan" if are_cubes else "at random"
+        notes.append(f"Held out {held_out:,} of {len(new):,} {'new ' * bool(kept)}shapes for test, {how}.")
     elif (
         records and settings.test_fraction and all(record.split != "test" for record in records) and not kept
     ):

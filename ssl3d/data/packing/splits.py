@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ssl3d.core.files import read_document, write_document
 from ssl3d.core.settings import derive_seed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data.dataset import Dataset
-from ssl3d.data.packing.copies import find_copies
+from ssl3d.data.packing.copies import find_copies, nearest_copies
 from ssl3d.data.packing.spool import SpooledCloud, frame_key
 
 log = logging.getLogger(__name__)
@@ -73,28 +74,51 @@ def save_placements(
     write_document(_placements_file(workspace, name), {"shapes": gone + latest}, version=FORMAT)
 
 
-def keep_splits(records: Sequence[SpooledCloud], earlier: Sequence[Placement]) -> None:
+def keep_splits(records: Sequence[SpooledCloud], earlier: Sequence[Placement], are_cubes: bool) -> None:
     """Give each shape its earlier split. It is known by its geometry, or else, once edited, by its name."""
-    signed = [each for each in earlier if each.signature]
-    if not earlier:
-        return
-    copies = find_copies([each.signature for each in records] + [each.signature for each in signed])
-    by_copy = {copy: each.split for copy, each in zip(copies[len(records) :], signed, strict=True)}
     by_both = {(each.name, each.frame): each.split for each in earlier}
-    by_frame, by_name = (
-        {each.frame: each.split for each in earlier},
-        {each.name: each.split for each in earlier},
-    )
-    for record, copy in zip(records, copies, strict=False):
-        same = by_both.get((record.name, record.frame)) or by_frame.get(record.frame)
-        record.split = same or by_copy.get(copy) or by_name.get(record.name)
+    by_frame = {each.frame: each.split for each in earlier}
+    by_name = {each.name: each.split for each in earlier}
+    for record in records:
+        record.split = by_both.get((record.name, record.frame)) or by_frame.get(record.frame)
+    by_copy = defaultdict(list)
+    for each in earlier:
+        by_copy[tuple(each.signature)].append(each.split)
+    signed = list(filter(None, by_copy))
+    shapes = [shape for shape in _by_shape(records, are_cubes) if not all(each.split for each in shape)]
+    for shape, nearest in zip(shapes, nearest_copies([x[0].signature for x in shapes], signed), strict=True):
+        sides = by_copy[signed[nearest]] if nearest is not None else []
+        if are_cubes and {"train", "test"} <= set(sides):
+            _split_scan(shape, sides.count("test") / len(sides))
+        for record in shape:
+            record.split = record.split or min(set(sides), key=_place, default=by_name.get(record.name))
 
 
-def assign_splits(records: Sequence[SpooledCloud], test_fraction: float, seed: int) -> None:
+def _by_shape(records: Sequence[SpooledCloud], are_cubes: bool) -> list[list[SpooledCloud]]:
+    """Return the cubes of each scan together, and any other record alone."""
+    shapes = groupby(records, lambda record: record.name.rpartition("/")[0] if are_cubes else id(record))
+    return [list(shape) for _, shape in shapes]
+
+
+def _split_scan(cubes: Sequence[SpooledCloud], test_fraction: float) -> None:
+    """Hold out the cubes at the scan's end along x, since neighbours share roofs and trees.
+
+    It is the same end for every seed and size of cube, so that cutting the scan again keeps its sides.
+    """
+    trained = len(cubes) - _held_out(len(cubes), test_fraction)
+    for place, cube in enumerate(cubes):
+        cube.split = cube.split or ("train" if place < trained else "test")
+
+
+def _held_out(count: int, test_fraction: float) -> int:
+    return min(max(round(test_fraction * count), test_fraction > 0), count - 1)
+
+
+def assign_splits(records: Sequence[SpooledCloud], test_fraction: float, seed: int, are_cubes: bool) -> None:
     """Split the records that have none, so that test has `test_fraction` of each class.
 
     That is at least one shape, but never a class's last. Families and copies of one shape stay on one side,
-    so that nothing in test was trained on.
+    so that nothing in test was trained on. Only the cubes of a class's one scan are parted.
     """
     from scipy.cluster.hierarchy import DisjointSet
 
@@ -109,8 +133,10 @@ def assign_splits(records: Sequence[SpooledCloud], test_fraction: float, seed: i
         classes[group[0].label].append(group)
     for label, members in classes.items():
         sides = [min({each.split for each in group} - {None}, key=_place, default=None) for group in members]
-        held_out = min(max(round(test_fraction * len(members)), test_fraction > 0), len(members) - 1)
-        held_out -= sides.count("test")
+        if sides == [None] and len(_by_shape(members[0], are_cubes)) == 1:
+            _split_scan(members[0], test_fraction)
+        tested = sum(any(each.split == "test" for each in group) for group in members)
+        held_out = _held_out(len(members), test_fraction) - tested
         ranks = iter(np.random.default_rng(derive_seed("split", seed, label)).permutation(sides.count(None)))
         for group, side in zip(members, sides, strict=True):
             side = side or ("test" if next(ranks) < held_out else "train")

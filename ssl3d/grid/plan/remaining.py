@@ -28,7 +28,10 @@ def jobs_left(plan: Plan, taken: Container[str], *, afresh: Container[str]) -> l
 
 def datasets_to_generate(plan: Plan, records: Iterable[Record]) -> list[str]:
     """Return the names of the datasets that `records` read, and that are not stored yet."""
-    names = {record.settings["dataset"] for record in records} - {CONTROL}
+    # An evaluation may read another dataset than its settings name, such as the published few-shot folds.
+    names = {(record.identity if record.run else record.settings)["dataset"] for record in records} - {
+        CONTROL
+    }
     members = sorted({member for name in names for member in plan.dataset(name).datasets})
     return [name for name in members if not plan.dataset(name).stored]
 
