@@ -1,11 +1,13 @@
 """`ssl3d export`, `register` and `import`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from ssl3d.cli.command import Assignments, Model, Reply, command
+from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
@@ -20,19 +22,33 @@ def export(
     model: Model,
     out: Out,
     format: Annotated[
-        Literal["safetensors", "point-mae", "mlflow"],
-        typer.Option(help="point-mae is for Point-MAE's fine-tuning code, and mlflow for mlflow.pyfunc."),
+        Literal["safetensors", "onnx", "point-mae", "mlflow"],
+        typer.Option(
+            help="onnx runs without torch, point-mae is for Point-MAE's fine-tuning code, and mlflow for "
+            "mlflow.pyfunc."
+        ),
     ] = "safetensors",
+    up: Annotated[
+        str | None,
+        typer.Option(metavar="x|y|z", help="For onnx: the clouds' up axis. Default: as the data was packed."),
+    ] = None,
 ) -> Reply:
-    """Write a model's weights with the settings that they need."""
+    """Write a model's weights with the settings that they need, and a model card."""
     from ssl3d.models import export_model, export_point_mae, open_model
+    from ssl3d.models.readme import export_with_readme
 
+    if up and format != "onnx":
+        raise BadInput("--up applies to --format onnx alone. Other formats are given it when they are used.")
     write = export_point_mae if format == "point-mae" else export_model
     if format == "mlflow":
         from ssl3d.tracking import export_mlflow
 
         write = export_mlflow
-    return _written(write(open_model(model, workspace), out.expanduser().resolve()))
+    elif format == "onnx":
+        from ssl3d.deployment import export_onnx
+
+        write = partial(export_onnx, up=up)
+    return _written(export_with_readme(open_model(model, workspace), out.expanduser().resolve(), format, write, up))
 
 
 @app.command()

@@ -70,7 +70,7 @@ class Channels:
             if field in withheld:
                 return points.new_zeros(shape, dtype=torch.float32)
             values = _AS_CHANNELS.get(field, Tensor.float)(batch[field]).float()
-            return values.reshape(len(points), -1, shape[2]).expand(shape)
+            return values.reshape(shape[0], -1, shape[2]).expand(shape)
 
         return torch.cat([channels(field) for field in self.fields], -1)
 

@@ -133,10 +133,10 @@ class PointMlp(Encoder):
             points, features = levels[-1]
             centres = take(points, anchors)
             index = nearest_neighbours(centres, points, settings.neighbours)
-            edges = most_clouds(len(index)) * index[0].numel()
+            edges = most_clouds(len(index)) * index[0].numel() if torch.is_grad_enabled() else 0
             lean = settings.checkpointing or (depth < 2 and edges * stage.values_per_edge >= _RECOMPUTED_FROM)
             levels.append(Level(centres, recomputed(stage, features, anchors, index, enabled=lean)))
             # The centres are in FPS order, so their first ones are the next FPS sample.
             count = min(settings.anchors // 2 ** (depth + 1), centres.shape[1])
-            anchors = torch.arange(count, device=points.device).expand(len(points), -1)
+            anchors = torch.arange(count, device=points.device).expand(points.shape[0], -1)
         return Encoding(max_over(levels[-1].features), tuple(levels))

@@ -58,7 +58,7 @@ class Surfels(Encoder):
             offsets = xyz(patches.points - middles.unsqueeze(2))
             surfels = _describe(patches.centres + xyz(middles), offsets.mT @ offsets, middles[..., 3:])
             # One cloud's distances fit a CPU's cache, which makes the passes over them several times as fast.
-            chunks = [surfels] if surfels.is_cuda else surfels.split(1)
+            chunks = [surfels] if surfels.is_cuda or torch.compiler.is_exporting() else surfels.split(1)
             pooled = torch.cat([self._pool(chunk) for chunk in chunks])
         return Encoding(pooled, (Level(patches.centres, surfels),))
 

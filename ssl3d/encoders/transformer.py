@@ -139,8 +139,8 @@ class Transformer(Encoder):
         tokens = recomputed(self.embedding, patches.points, enabled=self.settings.checkpointing)
         positions = self.stack.position(patches.centres)
         if self.has_class_token:
-            tokens = torch.cat([self.class_token.expand(len(tokens), -1, -1), tokens], 1)
-            positions = torch.cat([self.class_position.expand(len(tokens), -1, -1), positions], 1)
+            tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], 1)
+            positions = torch.cat([self.class_position.expand(tokens.shape[0], -1, -1), positions], 1)
         return self.stack.layers(tokens, positions)
 
     def _of_patches(self, tokens: Tensor) -> Tensor:
