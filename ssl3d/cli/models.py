@@ -48,7 +48,9 @@ def export(
         from ssl3d.deployment import export_onnx
 
         write = partial(export_onnx, up=up)
-    return _written(export_with_readme(open_model(model, workspace), out.expanduser().resolve(), format, write, up))
+    return _written(
+        export_with_readme(open_model(model, workspace), out.expanduser().resolve(), format, write, up)
+    )
 
 
 @app.command()

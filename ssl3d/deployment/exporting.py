@@ -44,7 +44,9 @@ def export_onnx(model: Model, out: Path, up: str | None = None) -> Path:
     program = _traced(pipeline)
     described = {"fingerprint": model.fingerprint, "up": up, "points": str(model.card.points)}
     program.model.metadata_props.update(described)
-    program.model.metadata_props.update({x: json.dumps(head[x]) for x in ("classes", "class_parts") if x in head})
+    program.model.metadata_props.update(
+        {x: json.dumps(head[x]) for x in ("classes", "class_parts") if x in head}
+    )
     program.model.producer_name, program.model.producer_version = "ssl3d", __version__
 
     out.mkdir(parents=True, exist_ok=True)
@@ -146,7 +148,9 @@ def _check(path: Path, pipeline: Pipeline) -> float:
     batches = [_clouds(pipeline, *size) for size in sizes]
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        answers = [session.run(None, dict(zip(pipeline.fields, map(Tensor.numpy, x), strict=True))) for x in batches]
+        answers = [
+            session.run(None, dict(zip(pipeline.fields, map(Tensor.numpy, x), strict=True))) for x in batches
+        ]
     except Exception as error:  # onnxruntime's errors have no base of their own.
         raise WorkFailed(f"onnxruntime cannot run the export. {_FALLBACK} It says: {error}") from error
     errors = list[float]()

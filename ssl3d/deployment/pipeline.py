@@ -73,7 +73,9 @@ class Pipeline(nn.Module):
 
     def _segmented(self, logits: Tensor) -> dict[str, Tensor]:
         """Choose the category whose parts the `logits` (B, n, parts) favour, and then among its parts."""
-        owns = torch.tensor([[part in own for part in range(logits.shape[2])] for own in self.head["class_parts"]])
+        owns = torch.tensor(
+            [[part in own for part in range(logits.shape[2])] for own in self.head["class_parts"]]
+        )
         beliefs = logits.softmax(2).mean(1) @ owns.T.float()
         label = beliefs.argmax(1)
         parts = torch.where(owns[label].unsqueeze(1), logits, -torch.inf).argmax(2)

@@ -48,12 +48,17 @@ def provenance_of(model: Model) -> Provenance | None:
         scored = [x for x in owner.evaluations() if _scores_these_weights(x, owner, model)]
         lessons = list(_pretraining(workspace, record))
         if model.folder == owner.twin:
-            lessons = [x._replace(use="BatchNorm's statistics alone") if x.use.startswith("Pretraining") else x for x in lessons]
+            lessons = [
+                x._replace(use="BatchNorm's statistics alone") if x.use.startswith("Pretraining") else x
+                for x in lessons
+            ]
         return Provenance(lessons, [x for folder in scored for x in _scores(folder)])
     workspace = Workspace(owner.path.parents[3 if record.run else 1])
     before = _started_from(workspace, record.run or "", "an exported model")
     fingerprint = (owner.result() or {}).get("fingerprint")
-    last = _datasets(workspace, f"Training by {record.settings['task']}", record.settings["dataset"], fingerprint)
+    last = _datasets(
+        workspace, f"Training by {record.settings['task']}", record.settings["dataset"], fingerprint
+    )
     return Provenance([*before, *last], list(_scores(owner)))
 
 
@@ -91,7 +96,9 @@ def _scores_these_weights(evaluation: Folder, run: Folder, model: Model) -> bool
     if not (result := evaluation.result()):
         return False
     # Results of 0.1.0 name no weights, and are all of the run's model.
-    return result["weights_sha256"] == model.sha256 if "weights_sha256" in result else model.folder == run.model
+    return (
+        result["weights_sha256"] == model.sha256 if "weights_sha256" in result else model.folder == run.model
+    )
 
 
 def _scores(evaluation: Folder) -> Iterator[Scores]:

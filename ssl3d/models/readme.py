@@ -45,10 +45,14 @@ def export_with_readme(
     with nullcontext(out) if out.exists() else atomically(out) as folder:
         written = write(model, folder)
         if (folder / README).exists() and not earlier:
-            log.warning("%s was written or edited by hand, so it is kept. Remove it for a new card.", out / README)
+            log.warning(
+                "%s was written or edited by hand, so it is kept. Remove it for a new card.", out / README
+            )
         else:
             with atomically(folder / README) as scratch:
-                scratch.write_text(f"{text}\n<!-- ssl3d: model {model.fingerprint}, text {digest(text)} -->\n", "utf-8")
+                scratch.write_text(
+                    f"{text}\n<!-- ssl3d: model {model.fingerprint}, text {digest(text)} -->\n", "utf-8"
+                )
     return out / written.relative_to(folder)
 
 
