@@ -100,8 +100,8 @@ def _traced(pipeline: Pipeline) -> Any:
         reason = " ".join(str(cause).split())[:400]
         raise WorkFailed(
             f"The encoder {pipeline.encoder.settings.name} cannot be traced. Its forward must not branch on "
-            f"values, leave torch, or fix the batch size, as len(x) does and x.shape[0] does not. {_FALLBACK} "
-            f"torch says: {reason}"
+            f"values, leave torch, or fix the batch size, as len(x) does and x.shape[0] does not. "
+            f"{_FALLBACK} torch says: {reason}"
         ) from error
     assert program is not None
     names = {}

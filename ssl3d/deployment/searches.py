@@ -34,6 +34,7 @@ def _farthest(points: FLOAT, k: int) -> INT64:
 
 @script()
 def _nearest(queries: FLOAT, points: FLOAT, k: int, floor: float) -> tuple[INT64, FLOAT]:
+    columns = op.Transpose(queries, perm=[0, 2, 1])
     planes = op.Transpose(points, perm=[0, 2, 1])
     count = op.Reshape(k, [1])
     none = op.Concat(op.Shape(points, end=1), [0], count, axis=0)
@@ -42,8 +43,8 @@ def _nearest(queries: FLOAT, points: FLOAT, k: int, floor: float) -> tuple[INT64
     blocks = (op.Gather(op.Shape(queries), 1) + _QUERIES_AT_ONCE - 1) / _QUERIES_AT_ONCE
     for block in range(blocks):
         start = op.Reshape(block * _QUERIES_AT_ONCE, [1])
-        some = op.Slice(queries, start, start + _QUERIES_AT_ONCE, [1])
-        if op.Gather(op.Shape(points), 2) <= 3:
+        some = op.Transpose(op.Slice(columns, start, start + _QUERIES_AT_ONCE, [2]), perm=[0, 2, 1])
+        if op.Gather(op.Shape(planes), 1) <= 3:
             gaps = op.Unsqueeze(planes, [1]) - op.Unsqueeze(some, [3])
             squares = op.ReduceSum(gaps * gaps, [2], keepdims=0)
         else:

@@ -107,7 +107,9 @@ def _front_matter(title: str, kind: str, scores: Sequence[Scores]) -> str:
 
 def _data(provenance: Provenance | None) -> str:
     if provenance is None:
-        return "These weights came without a record of their training. Ask their author for the data and its terms."
+        return (
+            "These weights came without a record of their data. Ask their author for it, and for its terms."
+        )
     if not provenance.lessons:
         return "It has learnt from no data."
     table = _table(["Use", "Name", "Source", "Terms"], provenance.lessons)
@@ -139,7 +141,7 @@ def _loading(model: Model, format: str, up: str) -> str:
     if format != "onnx" and (plugin := ENCODERS.plugins.get(model.card.encoder.name)):
         note += (
             f" It needs the plugin {_text(plugin)}, which is not in this folder. A model never runs code by "
-            f"itself: get that module, and if you trust it, set {_text(f'SSL3D_PLUGINS={shlex.quote(plugin)}')}."
+            f"itself: get that module, and if you trust it, set SSL3D_PLUGINS={_text(shlex.quote(plugin))}."
         )
     return f"\n```python\n{code}\n```\n\n{note}\n"
 
@@ -153,7 +155,8 @@ def _onnx(model: Model, up: str) -> tuple[str, str]:
         "colorizer": "features, predicted_colors",
     }.get(kind or "", "(features,)")
     given = ", ".join(f'"{field}": {field}' for field in fields)
-    code = f'import onnxruntime\n\nsession = onnxruntime.InferenceSession("model.onnx")\n{outputs} = session.run(None, {{{given}}})'
+    code = 'import onnxruntime\n\nsession = onnxruntime.InferenceSession("model.onnx")\n'
+    code += f"{outputs} = session.run(None, {{{given}}})"
     shapes = {"colors": "(B, N, 3), from 0 to 255", "intensity": "(B, N)"}
     inputs = "; ".join(f"`{field}` {shapes.get(field, '(B, N, 3)')}" for field in fields)
     note = f"It takes float32: {inputs}. {up.upper()} is up, and B and N are free. "

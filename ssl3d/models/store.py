@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import re
+import shlex
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -115,6 +116,8 @@ def save_weights(folder: Path, card: ModelCard, weights: Mapping[str, Tensor], r
         "up": card.up,
         "modules": sorted({key.partition(".")[0] for key in weights}),
     }
+    if plugin := ENCODERS.plugins.get(card.encoder.name):
+        document["plugin"] = plugin
     if not replace:
         refuse_file(folder)
     with nullcontext(folder) if folder.exists() else atomically(folder) as target:
@@ -157,6 +160,11 @@ def open_model(model: str | Path, workspace: Workspace | str | Path | None = Non
     folder = _locate(model, place)
     document = read_document(folder / CARD, version=FORMAT, remedy=_REMEDY)
     try:
+        if (plugin := document.get("plugin")) and (name := document["encoder"]["name"]) not in ENCODERS:
+            raise BadInput(
+                f"{folder} needs the plugin {plugin!r}, for the encoder {name!r}. A model never runs code by "
+                f"itself: get that module, and if you trust it, set SSL3D_PLUGINS={shlex.quote(plugin)}."
+            )
         encoder = ENCODERS.resolve(document["encoder"])
         card = ModelCard(
             encoder,
