@@ -2,11 +2,14 @@
 
 import codecs
 
+import numpy as np
 import pytest
 
+from ssl3d.data.writing import write_dataset
 from ssl3d.grid.plan import listing
 from ssl3d.grid.plan.ablation import Ablation
 from ssl3d.grid.plan.plan import Plan
+from ssl3d.grid.plan.remaining import datasets_to_generate
 from ssl3d.runs.ablations import read_listing
 
 BASE = {
@@ -32,6 +35,15 @@ def test_any_list_is_an_axis_and_shows_in_the_names(workspace):
     assert sorted(names(plan)) == [
         f"dgcnn/byol/simpleshape-1k/{seed} train.lr={lr}" for seed in (0, 1) for lr in (0.001, 0.01)
     ]
+
+
+def test_published_few_shot_folds_need_no_modelnet40_beside_them(workspace):
+    cloud = {"name": "a", "label": 0, "points": np.zeros((1024, 3)), "centre": [0, 0, 0], "scale": 1}
+    folds = {f"5w10s-{fold}-{split}": [cloud] for fold in range(10) for split in ("train", "test")}
+    write_dataset(workspace, "modelnet40-fewshot", folds, classes=list("abcde"))
+    plan = planned(workspace, evaluate=[{"task": "fewshot", "dataset": "modelnet40"}])
+    assert any(record.run for record in plan.records.values())
+    assert datasets_to_generate(plan, plan.records.values()) == ["simpleshape-1k"]
 
 
 def test_a_list_within_one_option_is_an_axis_of_that_option(workspace):

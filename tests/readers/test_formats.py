@@ -428,9 +428,9 @@ def test_text_ply_with_comments_spare_values_ragged_lists_and_a_missing_camera(t
     (path := tmp_path / "a.ply").write_text(
         "ply\nformat ascii 1.0\nelement face 2\nproperty uchar flags\n"
         "property list uchar int vertex_indices\n"
-        f"element vertex 4\n{XYZ.replace('float', 'real')}property list uchar int views\nproperty int label\n"
+        f"element vertex 5\n{XYZ.replace('float', 'real')}property list uchar int views\nproperty int label\n"
         "element camera 1\nproperty float focal\nend_header\n"
         "0 4 0 1 2 3 255\n\n# the second\n0 3 0 1 2\n"
-        "0 0 0 2 8 9 1\n2 0 0 0 2 # none\n2 1 0 1 9 3\n0 1 0 1 9 4"
+        "0 0 0 2 8 9 1\n2 0 0 0 2 # none\n2 1 0 1 9 3\n0 1 0 1 9 4\n-nan(ind) 0 0 0 5"
     )
     assert (area(shape := read_shape(path)), shape.parts.tolist()) == (3, [1, 2, 3, 4])

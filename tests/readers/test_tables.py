@@ -169,6 +169,8 @@ def test_placeholders_are_dropped_and_counted(read, placeholder):
         ("x,y,z\n" + table([row[:3] for row in ROWS]).replace(".", ","), "names 3 columns"),
         (table([[f"{i % 9},{i % 7}"] * 3 for i in range(50)]), "columns or decimals"),
         (table([["0.5"] * 600] * 3), "one point a row"),
+        (table([[str(i // 10), str(i % 10), *row] for i, row in enumerate(ROWS)], " "), "row or time"),
+        (table(delimiter=";").replace("\n", "\r\n") * 160 + "1;2;x;4;5;6", "line 24001 .*1;2;x"),
         ("time,u,v,w,p,q\n" + table(), "has no x, y and z"),
         ("id,x,y\n1,0.5,2\n2,3,4\n", "has no x, y and z"),
         ("lat,lon,alt\n48.1,11.5,520\n48.2,11.6,521\n", "project"),

@@ -103,10 +103,11 @@ def from_unnamed(table: np.ndarray) -> Shape:
             names[starts[0] : starts[0] + 3] = roles.split()
             notes.append(f"columns {starts[0] + 1} to {starts[0] + 3} have no names and were taken as {kind}")
     whole, steps = (rows % 1 == 0).all(0), np.diff(rows[:, 0])
-    numbered = whole[0] and ((steps > 0).all() or not whole[1:4].any())
+    gridded = width > 4 and whole[1] and not (whole[2:5].any() or names[3])  # FARO's row, column, x, y, z
+    numbered = whole[0] and ((steps > 0).all() or not whole[1:4].any() or gridded)
     timed = not names[3] and not whole[3] and (steps >= 0).all() and (steps > 0).sum() > len(steps) / 2
     if len(rows) > 3 and (numbered or timed):
-        raise BadInput(f"its first column may be x or a point's number or time; {NAME_THEM}")
+        raise BadInput(f"its first column may be x or a point's number, row or time; {NAME_THEM}")
     if unused := ", ".join(str(place) for place, name in enumerate(names, 1) if not name):
         notes.append(f"columns without a name ({unused}) were left out; --columns names them")
     return replace(from_named(names, list(table.T)), notes=tuple(notes))

@@ -33,8 +33,9 @@ def split_lines(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_lines(path: Path, start: int = 0) -> Iterator[str]:
-    """Yield each line that has anything before a #."""
-    return (line for line in split_lines(read_blocks(path, start)) if line.lstrip()[:1] not in "#")
+    """Yield each line that has anything before a #. Programs for Windows have their own word for NaN."""
+    blocks = (block.replace("nan(ind)", "nan") for block in read_blocks(path, start))
+    return (line for line in split_lines(blocks) if line.lstrip()[:1] not in "#")
 
 
 def read_words(path: Path) -> Iterator[list[str]]:

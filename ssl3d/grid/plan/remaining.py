@@ -29,9 +29,7 @@ def jobs_left(plan: Plan, taken: Container[str], *, afresh: Container[str]) -> l
 def datasets_to_generate(plan: Plan, records: Iterable[Record]) -> list[str]:
     """Return the names of the datasets that `records` read, and that are not stored yet."""
     # An evaluation may read another dataset than its settings name, such as the published few-shot folds.
-    names = {(record.identity if record.run else record.settings)["dataset"] for record in records} - {
-        CONTROL
-    }
+    names = {x.identity.get("dataset", x.settings["dataset"]) for x in records} - {CONTROL}
     members = sorted({member for name in names for member in plan.dataset(name).datasets})
     return [name for name in members if not plan.dataset(name).stored]
 
