@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ssl3d.core.internals import onednn_linear
 from ssl3d.layers.memory import eager_on_cpu, rows_in_cache
+from ssl3d.layers.sharing import has_peers
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 _FEWEST_PRODUCTS = 2**21
@@ -22,7 +23,8 @@ def pays_off(x: Tensor, out_width: int) -> bool:
         and _HAS_ONEDNN
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
-        and x.numel() * out_width >= _FEWEST_PRODUCTS
+        # Ranks with unequal shares must take the same path, since ZeRO relies on the order of the gradients.
+        and (has_peers() or x.numel() * out_width >= _FEWEST_PRODUCTS)
     )
 
 

@@ -99,6 +99,10 @@ def shared(division: BatchDivision) -> Iterator[None]:
         _present = before
 
 
+def has_peers() -> bool:
+    return _present.ranks > 1
+
+
 def is_shared() -> bool:
     return _present.team_size > 1
 

@@ -115,6 +115,10 @@ class Gradients:
                 with _failing_as("Compiling the step"):
                     self._compile()
                     faults["compiled"] = reference.disagreement(step())
+                    if self.in_regions:  # Shapes that change with the data would compile anew at every step.
+                        with torch.compiler.set_stance("fail_on_recompile"):
+                            self(batch, seed=1)
+                        undo()
             if graph:
                 with _failing_as("Capturing the step as a CUDA graph"):
                     # The example differs from the batch, so that a graph which ignores its input is caught.

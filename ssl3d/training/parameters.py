@@ -56,7 +56,7 @@ class Learners:
     def __init__(self, objective: Objective, ranks: int) -> None:
         apart = objective.groups()
         group_of = {p: index for index, group in enumerate(apart, 1) for p in group.module.parameters()}
-        lr_scales = [1.0, *(group.lr_scale for group in apart)]
+        group_scales, own_scales = [1.0, *(group.lr_scale for group in apart)], objective.lr_scales()
         self.group_names = ["", *(group.name for group in apart)]
         self.teachers = [module for module in objective.modules() if isinstance(module, Teacher)]
 
@@ -66,7 +66,8 @@ class Learners:
                 group = group_of.get(parameter, 0)
                 decays = parameter.dim() > 1 and "token" not in name.rpartition(".")[2]
                 teachers = tuple(teacher for teacher in self.teachers if parameter in teacher.copy_of)
-                self.alike[Treatment(group, lr_scales[group], decays, teachers)][name] = parameter
+                lr_scale = group_scales[group] * own_scales.get(parameter, 1.0)
+                self.alike[Treatment(group, lr_scale, decays, teachers)][name] = parameter
         self.named = {name: x for members in self.alike.values() for name, x in members.items()}
         self.treatments = {name: treatment for treatment, members in self.alike.items() for name in members}
         length = sum(x.numel() + _padding(x) for x in self.named.values())

@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,6 +12,7 @@ from tiny import POINTS, boxes, pretext_over
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from ssl3d.core.errors import WorkFailed
 from ssl3d.core.workspace import Workspace
 from ssl3d.encoders import ENCODERS
 from ssl3d.evaluation.partseg import Segmentation
@@ -103,23 +105,31 @@ class Plugin(Objective):
 
 
 class Branching(Plugin):
-    """Which of its layers a step uses depends on the data, and so on the rank."""
+    """Which of its layers a step uses, or in which order, depends on the data, and so on the rank."""
+
+    def __init__(self, swaps):
+        super().__init__()
+        self.swaps, self.turn = swaps, nn.Parameter(torch.randn(4, 4).T)
 
     def forward(self, points):
-        features = self.dense[0](points.mT).mT
-        return {"loss": (self.sparse[0](features) if points.mean() > 0 else features).square().mean()}
+        features, layers = self.dense[0](points.mT).mT, [self.sparse[0], lambda x: x @ self.turn]
+        for layer in layers if points.mean() > 0 else layers[::-1] if self.swaps else layers[1:]:
+            features = layer(features)
+        return {"loss": features.square().mean()}
 
 
-def branching_moments(world):
+def branching_moments(world, name="zero0", swaps=False):
+    """The optimiser's moments, or why the engine refused."""
     torch.manual_seed(0)
     settings = settings_for("byol").replace(clip=0)
-    with make_engine(Branching(), settings, SEED, world, ENGINES["zero0"]).started() as engine:
-        for step, signs in enumerate([(1, -1), (-1, -1), (-1, 1)]):
-            points = boxes(5)["points"]
-            engine.step(
-                step, [{"points": points + signs[place]} for place in engine.division.own_micro_batches]
-            )
-        return torch.cat([moments.flatten() for moments in engine.optimiser.moments])
+    try:
+        with make_engine(Branching(swaps), settings, SEED, world, ENGINES[name]).started() as engine:
+            for step, signs in enumerate([(1, -1), (-1, -1), (-1, 1)]):
+                points, own = boxes(5)["points"], engine.division.own_micro_batches
+                engine.step(step, [{"points": points + signs[place]} for place in own])
+            return torch.cat([moments.flatten() for moments in engine.optimiser.moments])
+    except WorkFailed as error:
+        return str(error)
 
 
 def shared_gradient(encoder, method, division):
@@ -162,7 +172,8 @@ def reached_by(world, folder):
     if world.size == 2:
         for name in ("ddp", "zero0-flat", "zero0", "zero2", "zero3"):
             reached["bf16", name] = states("byol", ENGINES[name]._replace(exchange="bf16"), world)
-        reached["branching"] = branching_moments(world)
+        for name, swaps in product(("zero0", "zero2", "zero3"), (False, True)):
+            reached["branching", name, swaps] = branching_moments(world, name, swaps)
         with traced():
             reached["compiled"] = states("simclr", ENGINES["zero0-flat"], world, compile=True)
     if world.size == 3:

@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import ALONE
+from tiny import ALONE, boxes, started
 from torch.utils._pytree import tree_map
 from training import engine_cases as cases
 from training.engine_cases import ENGINES, POISONED_STEP, PRETEXTS, SEED, STEPS
 
 from ssl3d.layers.sharing import BatchDivision
 from ssl3d.training.checkpoints import Checkpoints
+from ssl3d.training.gradients import FastPathFailed
 
 pytestmark = pytest.mark.xdist_group("engines")
 
@@ -227,9 +228,32 @@ def test_three_ranks_give_a_micro_batchs_loss_gradient_and_statistics(reached, c
         torch.testing.assert_close(own, statistics, rtol=1e-3, atol=1e-4)
 
 
-def test_a_parameter_that_some_ranks_or_steps_leave_unused_holds_nobody_up(reached):
-    for moments in reached(2, "branching"):
-        torch.testing.assert_close(moments, cases.branching_moments(ALONE))
+@pytest.mark.parametrize("swaps", [False, True])
+def test_ranks_may_use_different_parameters_unless_zero_would_mix_them_up(reached, swaps):
+    for moments in reached(2, "branching", "zero0", swaps):
+        torch.testing.assert_close(moments, cases.branching_moments(ALONE, swaps=swaps))
+    for engine in ("zero2", "zero3"):
+        assert all("Set engine.zero=0" in answer for answer in reached(2, "branching", engine, swaps))
+
+
+def test_a_failed_accumulation_does_not_spoil_the_next_run():
+    objective, settings = cases.objective_for("byol", 1), cases.settings_for("byol")
+    with pytest.raises(KeyError), started(objective, settings, step="module") as engine:
+        engine.step(0, [{}, {}])
+    assert cases.states("byol", ENGINES["ddp-flat"], ALONE)[-2]["applied_steps"] == STEPS
+
+
+def test_shapes_that_change_with_the_data_are_not_compiled():
+    class Sampling(cases.Plugin):
+        def prepare(self, batch):
+            return batch["points"] + 0.1 * torch.randn(batch["points"].shape)
+
+    with (
+        cases.traced(),
+        started(Sampling(), cases.settings_for("simclr"), step="module") as engine,
+        pytest.raises(FastPathFailed, match="recompile"),
+    ):
+        engine.gradients.speed_up(boxes(), compile=True, graph=False)
 
 
 def test_a_compiled_step_shares_its_statistics_and_its_loss(reached):

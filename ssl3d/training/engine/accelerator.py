@@ -82,7 +82,10 @@ def accelerated(
         os.environ["DS_ACCELERATOR"] = world.device.type
         prepared = _prepare(model, optimiser, strategy, world, passes)
         _check(prepared, strategy, world)
-        yield prepared
+        try:
+            yield prepared
+        finally:
+            prepared.accelerator.sync_gradients = True  # All of a process's accelerators share this flag.
         prepared.accelerator.free_memory()
     finally:
         # The next run in this process must not find this one's choices.

@@ -41,6 +41,8 @@ class Engine(ABC):
         self.division = settings.division(world.rank, world.size, whole_batch=objective.whole_batch)
         self.objective, self.settings, self.seed = objective.train(), settings, seed
         self.world, self.strategy = world, strategy
+        for parameter in objective.parameters():  # The optimiser works on flat views.
+            parameter.data = parameter.data.contiguous()
         self.learners = Learners(objective, world.size)
         self.statistics = Statistics(objective, world.device)
         self.gradients = Gradients(

@@ -1,7 +1,7 @@
 """The step for large networks: the engine sees every parameter, and exchanges during the backward pass."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from ssl3d.pretexts import Scalars
 from ssl3d.training.blocks import parameters_outside_blocks, repeated_blocks
 from ssl3d.training.engine.accelerator import accelerated
 from ssl3d.training.engine.base import Engine, mean_of
+from ssl3d.training.engine.lockstep import in_lockstep
 from ssl3d.training.engine.optimiser import GuardedAdamW, Layout, Piece
 
 T = TypeVar("T")
@@ -77,11 +78,16 @@ class ModuleEngine(Engine):
             with self.prepared.exchanging(number == len(batches)):
                 loss, scalars = self.prepared.model(partial(self.gradients.loss, batch, seed))
                 # The first backward pass may be slow with no step to compare with, so it counts as work.
-                with heartbeat.waiting() if self._has_stepped else nullcontext():
+                with self._guarding(loss), heartbeat.waiting() if self._has_stepped else nullcontext():
                     self.prepared.backward(loss)
             each.append(scalars)
         self._has_stepped = True
         return mean_of(each)
+
+    def _guarding(self, loss: Tensor) -> AbstractContextManager[None]:
+        if not self.optimiser.layout.is_sharded:
+            return nullcontext()
+        return in_lockstep(loss, list(self.learners.named.values()), self.world)
 
 
 class ShardedEngine(ModuleEngine):
@@ -106,7 +112,18 @@ class ShardedEngine(ModuleEngine):
             yield model
         self.optimiser.moments.clear()
         for parameter in self._shapes:  # On the other ranks it is left empty.
-            parameter.data = self._whole(parameter)
+            parameter.data = self._whole(parameter).cpu()
+            vars(parameter).clear()
+        try:
+            self.objective.to(self.world.device)
+        except torch.OutOfMemoryError:  # The host can still save what one GPU cannot hold.
+            self.objective.cpu()
+
+    def step(self, step: int, batches: Sequence[Batch]) -> Scalars:
+        scalars = super().step(step, batches)
+        if self.world.device.type == "cuda":  # DeepSpeed's stream for gathering does not wait for the update.
+            torch.cuda.current_stream().synchronize()
+        return scalars
 
     def _layout(self) -> Layout:
         pieces, offset = [], 0
