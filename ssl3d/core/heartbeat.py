@@ -200,10 +200,10 @@ class Heartbeat:
 
 def _processor_seconds() -> float:
     """Return the time used by this process and its children, such as compilers, but not by this thread."""
-    own, seconds = psutil.Process(), -time.thread_time()
-    for process in [own, *own.children(recursive=True)]:
+    seconds = time.process_time() - time.thread_time()
+    for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            seconds += time.process_time() if process is own else sum(process.cpu_times()[:2])
+            seconds += sum(child.cpu_times()[:2])
     return seconds
 
 
