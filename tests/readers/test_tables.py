@@ -49,6 +49,8 @@ SAME = {
     "CloudCompare": "//X Y Z R G B\n150\n" + table(delimiter=" "),
     "other order": "b,g,r,elevation,northing,easting\n" + table([row[::-1] for row in ROWS]),
     "text column": "note,x,y,z,r,g,b\n" + table([['"wall, north"', *row] for row in ROWS]),
+    "numbered things": "what,x,y,z,r,g,b\n" + table([["Pole #2", *row] for row in ROWS]),
+    "remarks": table().replace("\n", " # checked, twice\n", 9),
     "point names": table([[f"P{number}", *row] for number, row in enumerate(ROWS)]),
     "empty columns": table([["", "", *row] for row in ROWS]),
     "export details": "sep=,\nDate,2024,3,1,,\nOffset,1,2,3,4,5\nx,y,z,r,g,b\nm,m,m,,,\n" + table(),

@@ -10,6 +10,7 @@ from ssl3d.data.readers.columns import NAME_THEM, find_roles, has_axes
 # None is any run of blanks. The comma comes last, since beside another separator it is the decimal mark.
 _SEPARATORS = (";", "\t", "|", None, ",")
 COMMENT = re.compile(r"[ \t]*(#(?![A-Z/0]{3,}[!?,;\t])|//|%|```)")  # but not a spreadsheet's #N/A
+REMARK = re.compile(r"#(?<= #)(?!\d|[A-Z/0]{3,}[!?,;\s]).*")  # It ends a row, unlike a name: Pole #2.
 # Grouped digits and accountants' signs count, so that they are refused by line and not taken for text.
 NUMBER = re.compile(
     r"(?i)[-+−(]?(\d+([.,'’\s]\d{3})*([.,]\d+|\.)?|[.,]\d+)([ed][-+]?\d+)?[-)]?|[-+]?(nan|inf)"
@@ -19,7 +20,7 @@ _MOST_COLUMNS = 512
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
-    line = line.partition(" #")[0]
+    line = REMARK.sub("", line)
     cells = next(csv.reader([line], delimiter=separator), []) if separator else line.split()
     return [cell.strip().strip('"') for cell in cells]
 

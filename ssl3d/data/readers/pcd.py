@@ -34,14 +34,9 @@ def read_pcd(path: Path) -> Shape:
         if text:
             columns = list(parse_numbers(read_lines(path, len(top)), range(len(names))).T)
         else:
-            mended = {
-                "size": header["SIZE"],
-                "type": header["TYPE"],
-                "data": header["DATA"][0],
-                "count": counts,
-            }
-            mended |= {"fields": [f"f{i}" for i in range(len(fields))]}
-            metadata = MetaData.model_validate(mended | {"points": points, "width": points})
+            mended: dict = {"size": header["SIZE"], "type": header["TYPE"], "data": header["DATA"][0]}
+            plain = tuple(f"f{i}" for i in range(len(fields)))
+            metadata = MetaData(fields=plain, count=tuple(counts), points=points, width=points, **mended)
             content = io.BytesIO(metadata.compose_header().encode() + file.read())
             records = PointCloud.from_fileobj(io.BufferedReader(content)).pc_data
             columns = [records[name] for name in records.dtype.names or ()]

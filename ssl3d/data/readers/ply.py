@@ -5,6 +5,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -62,7 +63,7 @@ def read_header(path: Path) -> tuple[str, dict[str, Element], int]:
     return encoding[1].decode(), elements, header.end()
 
 
-def _read_binary(path: Path, encoding: str, elements: dict[str, Element], start: int) -> Iterator[Content]:
+def _read_binary(path: Path, elements: dict[str, Element], start: int, encoding: str) -> Iterator[Content]:
     """Give plyfile a mended header, in which the properties are p0, p1 and so on.
 
     It refuses accents, mixed line ends, repeated names and 64-bit integers, which pass as doubles here.
@@ -100,7 +101,7 @@ def _read_binary(path: Path, encoding: str, elements: dict[str, Element], start:
 
 
 def _read_text(path: Path, elements: dict[str, Element], start: int) -> Iterator[Content]:
-    """NumPy splits each element as a table. plyfile would parse it value by value, 25 times slower."""
+    """NumPy splits each element as a table. plyfile would parse it value by value, many times slower."""
     lines = read_lines(path, start)
     for name, (rows, fields, types) in elements.items():
         own = islice(lines, rows)
@@ -121,13 +122,9 @@ def _read_text(path: Path, elements: dict[str, Element], start: int) -> Iterator
         check_complete(len(table := parse_numbers(chain([first], own), wanted)), rows, "vertices")
         if any(np.ptp(table[:, i]) for i, kind in enumerate(types[:last]) if len(kind) == 2):
             raise BadInput("its vertices have several lists of varying length; save it as binary PLY")
-        packed = [
-            field in ("rgb", "rgba") and "float" in kind[0] for field, kind in zip(fields, types, strict=True)
-        ]
-        yield (
-            name,
-            [column.astype("f4") if bits else column for column, bits in zip(table.T, packed, strict=True)],
-        )
+        # A packed colour is the bits of a float32.
+        bits = [i for i, kind in enumerate(types) if fields[i] in ("rgb", "rgba") and "float" in kind[0]]
+        yield name, [column.astype("f4") if i in bits else column for i, column in enumerate(table.T)]
 
 
 def _corner_list(fields: list[str]) -> int:
@@ -138,10 +135,8 @@ def _corner_list(fields: list[str]) -> int:
 
 def read_ply(path: Path) -> Shape:
     encoding, elements, start = read_header(path)
-    is_text = encoding == "ascii"
-    content = dict(
-        _read_text(path, elements, start) if is_text else _read_binary(path, encoding, elements, start)
-    )
+    read = _read_text if encoding == "ascii" else partial(_read_binary, encoding=encoding)
+    content = dict(read(path, elements, start))
     shape = from_named(elements["vertex"].names, content["vertex"])
     for name, with_surface in _SURFACES.items():
         if name in content:

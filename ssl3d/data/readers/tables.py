@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers import headers
 from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, is_filled
-from ssl3d.data.readers.headers import COMMENT, NO_VALUE, NUMBER, find_header, header_names, typical_row
+from ssl3d.data.readers.headers import COMMENT, NO_VALUE, NUMBER, REMARK
 from ssl3d.data.readers.shape import MOST_ELEMENTS, Shape, check_complete, check_count
 from ssl3d.data.readers.text import read_blocks, split_lines
 
@@ -27,9 +28,10 @@ def read_table(path: Path, names: list[str]) -> Shape:
     head, suffix = list(islice(split_lines(read_blocks(path)), 200)), path.suffix.lower()
     announced = int(head[0]) if suffix == ".pts" and head[0].strip().isdecimal() else 0
     check_count(announced, "points")
-    separator, typical = typical_row(head)
-    header, start = find_header(head, separator, typical)
-    names = names or header_names(header, typical) or _CONVENTIONS.get((suffix, len(typical)), "").split()
+    separator, typical = headers.typical_row(head)
+    header, start = headers.find_header(head, separator, typical)
+    usual = _CONVENTIONS.get((suffix, len(typical)), "").split()
+    names = names or headers.header_names(header, typical) or usual
     # A column of text is left out, whatever its name, and so is the index that pandas writes first.
     used = {place for place, cell in enumerate(typical) if NUMBER.fullmatch(cell) or NO_VALUE.fullmatch(cell)}
     if names:
@@ -82,6 +84,7 @@ def _plain_rows(path: Path, separator: str | None, comma: bool, above: list[str]
     repeats = [r"\d++", *(re.escape(line.strip()) for line in above if len(line) < 10_000)] if above else []
     no_row = "|".join([r'[ \t\x1a;,|"]*+', f"{COMMENT.pattern}.*", *repeats])
     gap, pad, filled = (re.escape(separator), '[ "]*+', "") if separator else (r" \t", '"?', r"(?=\S)")
+    # A cell without a value. The first look-ahead passes quickly over numbers and emptied lines.
     no_value = rf"([{gap}\n])(?![-\d](?!1?\.#|n)|(?<=\n)\n){filled}{pad}{NO_VALUE.pattern}{pad}(?=[{gap}\n])"
     digits, ends = b"0123456789+-.eE" + b"," * comma, f"\n{separator or ' '}".encode()
     kinds = bytes.maketrans(digits + ends, b"0" * len(digits) + b",,")
@@ -89,7 +92,7 @@ def _plain_rows(path: Path, separator: str | None, comma: bool, above: list[str]
         # Most blocks have nothing but numbers between single separators, which is quick to tell.
         marks = (text := f"\n{block}\n").encode().translate(kinds)
         if marks.translate(None, b"0,") or b",," in marks or (above and re.search(r"\n\d++\n", text)):
-            text = re.sub(r"#(?<= #)(?![A-Z/0]{3,}[!?,;\s]).*", "", text.replace("−", "-"))
+            text = REMARK.sub("", text.replace("−", "-"))
             text = re.sub(no_value, r"\1nan", re.sub(rf"\n[ \t]*+(?:{no_row})[ \t]*+(?=\n)", "\n", text))
             text = re.sub(rf'([{gap}\n]) +"', r'\1"', text) if separator and ' "' in text else text
         if comma:  # A point among decimal commas may group thousands, so it must not parse.
