@@ -121,6 +121,7 @@ def _forecast(document: dict[str, Any]) -> str:
 def _scores(rows: list[dict[str, Any]]) -> list[Any]:
     """Return the headline scores of the first few evaluations. The report has them all."""
     scored = [part for row in rows for part in row["evaluations"] if part["headline"]]
+    scored = [part for part in scored if "@" not in part["name"]]  # Snapshots are for the plots.
     columns = list(dict.fromkeys(f"{part['name']}/{part['headline']}" for part in scored))[:_MOST_COLUMNS]
     lines = [
         [row["name"], *(f"{row['metrics'][name]:.3f}" if name in row["metrics"] else "" for name in columns)]

@@ -13,6 +13,7 @@ from ssl3d.core.devices import visible_gpus
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.files import atomically
 from ssl3d.core.locks import locked
+from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.launchers import LauncherName, choose_launcher
 from ssl3d.grid.plan.ablation import Ablation, Values
@@ -22,10 +23,12 @@ from ssl3d.grid.slurm.arrays import Site
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.watch.control import cancel, log_files, tail
 from ssl3d.grid.watch.status import RunStatus, is_finished
+from ssl3d.models import open_model
 from ssl3d.runs import Folder
 from ssl3d.runs.environment import software
 from ssl3d.runs.rates import keep_rates, rates_of_runs
 from ssl3d.training import RunSettings
+from ssl3d.training.start import starting_from
 
 _DATASET = "composite-256"
 _MINUTES = 30
@@ -41,7 +44,7 @@ def examine(
     """Generate, pretrain under DeepSpeed and probe. Return the findings, and store them as `report`."""
     on_slurm = launcher == "slurm" or (launcher == "auto" and slurm.answers())
     site = Site.ask() if on_slurm and slurm.answers() else Site()
-    grids = list(_trials(ablation, cluster, site if on_slurm else None))
+    grids = list(_trials(workspace, ablation, cluster, site if on_slurm else None))
     if not grids:
         raise BadInput(f"The ablation {ablation.name} trains nothing. Choose another with --ablation.")
     grids[0]["evaluate"] = {"task": "probe", "dataset": _DATASET, "limit": 128}
@@ -72,7 +75,9 @@ def examine(
     return findings
 
 
-def _trials(ablation: Ablation, cluster: Cluster, site: Site | None) -> Iterator[Values]:
+def _trials(
+    workspace: Workspace, ablation: Ablation, cluster: Cluster, site: Site | None
+) -> Iterator[Values]:
     """Yield each encoder's first run, and its first whose step has collectives inside, where there is one."""
     tried = set()
 
@@ -81,7 +86,10 @@ def _trials(ablation: Ablation, cluster: Cluster, site: Site | None) -> Iterator
         asked = cluster.for_encoder(encoder)
         return site.fit(asked) if site else Cluster(gpus=min(asked.ranks, len(visible_gpus())))
 
-    for values in (each.values for each in ablation.combinations if not is_control(each)):
+    for values in (x.own_values for x in ablation.combinations if not (is_control(x) or "model" in x.values)):
+        if init := values.get("init"):  # The trial needs that network, and not its weights.
+            started = starting_from(workspace, open_model(init, workspace), values)
+            values = flatten(started | {"init": None})
         run = RunSettings.read(values)
         asked = request(run.encoder.name)
         kind = run.encoder.name, run.pretext.whole_batch and asked.ranks > 1
@@ -95,6 +103,7 @@ def _trial(run: RunSettings, values: Values, ranks: int, *, on_gpu: bool) -> Val
     if on_gpu:
         trial = {key: value for key, value in values.items() if not key.startswith("monitor")}
         trial |= {"train.epochs": None, "train.steps": 60, "train.log_every": 10}
+        trial |= {"train.warmup_steps": 0} if run.train.schedule == "hold" else {}
         trial["train.compile_from"] = 1  # It climbs the ladder as a long run does.
         trial["points"] = min(run.cloud_points, 2048)
         if "intensity" in run.encoder.inputs:  # Generated shapes have none.

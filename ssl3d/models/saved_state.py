@@ -12,7 +12,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ssl3d.core.errors import Damaged
+from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.files import check_version
 
 FORMAT = 2
@@ -89,6 +89,8 @@ def _read(path: Path, verify: bool) -> tuple[dict[str, Tensor], int]:
             return tensors, int(metadata.get("parts", 1))
     except FileNotFoundError:
         raise Damaged(f"{path} was never finished.") from None
+    except BadInput:  # A newer format is no damage, though its error is a ValueError.
+        raise
     except (SafetensorError, KeyError, TypeError, ValueError):
         pass
     raise Damaged(f"{path} is damaged.")

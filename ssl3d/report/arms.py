@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ssl3d.core.notation import flatten
 from ssl3d.core.settings import digest
+from ssl3d.runs.lineage import GIVEN, history_of
 from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome
 
@@ -29,6 +30,7 @@ class Arm:
     encoder: Label
     pretext: Label
     dataset: str
+    """What its runs have learnt from, with any earlier stages. For a given model it is the model's name."""
     variant: str = ""
     """What tells it from an arm with the same three."""
     runs: dict[int, Outcome] = field(default_factory=dict)
@@ -39,6 +41,15 @@ class Arm:
     @property
     def is_control(self) -> bool:
         return self.pretext.name == "none"
+
+    @property
+    def is_given(self) -> bool:
+        return self.pretext.name == GIVEN
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether its runs took steps here."""
+        return not (self.is_control or self.is_given)
 
     @property
     def names(self) -> tuple[str, str, str]:
@@ -58,7 +69,8 @@ class Arm:
         )
 
     def __str__(self) -> str:
-        return f"{self.encoder}, {self.method}" + ("" if self.is_control else f" on {self.dataset}")
+        source = "" if self.is_control else f" as {self.dataset}" if self.is_given else f" on {self.dataset}"
+        return f"{self.encoder}, {self.method}{source}"
 
 
 def form_arms(runs: list[Outcome], outdated: Container[str] = ()) -> list[Arm]:
@@ -69,7 +81,7 @@ def form_arms(runs: list[Outcome], outdated: Container[str] = ()) -> list[Arm]:
         settings = flatten(record.identity or record.settings)
         seed = settings.pop("seed")
         labels = Label(settings["encoder"]), Label(settings["pretext"])
-        arm = arms.setdefault(digest(settings), Arm(settings, *labels, record.settings["dataset"]))
+        arm = arms.setdefault(digest(settings), Arm(settings, *labels, history_of(record)))
         arm.runs[seed], arm.is_outdated = run, record.id in outdated
     controls = {_network(arm): arm for arm in arms.values() if arm.is_control}
     for arm in arms.values():

@@ -40,7 +40,7 @@ def arm_costs(study: Study) -> list[ArmCost]:
     return [
         ArmCost(arm, hardware, len(runs), _hours(runs) / len(runs), median(map(_rate, runs)))
         for arm in study.arms
-        if not arm.is_control
+        if arm.is_pretrained
         for hardware, runs in grouped(_finished(list(arm.runs.values())), _hardware).items()
     ]
 

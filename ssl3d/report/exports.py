@@ -89,7 +89,7 @@ def _score_lines(table: Table) -> Iterator[dict[str, Any]]:
         line["twin"] = cell.twin and cell.twin.mean
         seeds = sorted(table.protocol.scores(arm, table.metric))
         line["runs"] = " ".join(f"runs/{arm.runs[seed].folder.path.name}" for seed in seeds)
-        if not arm.is_control:
+        if arm.is_pretrained:
             line |= {key: arm.settings.get(f"train.{key}") for key in ("steps", "batch_size")}
         if gain := cell.gain:
             line |= {"gain": gain.mean, "gain_margin": gain.margin, "gain_pairs": gain.seeds}
@@ -114,19 +114,21 @@ def _score_tables(table: Table) -> Iterator[str]:
     """Yield the table in parts that each fit a page."""
     parts = []
     for columns, blocks in grouped(table.blocks, lambda block: block.columns).items():
-        rows = [(block.dataset, row) for block in blocks for row in block.rows]
+        rows = [(block.title("pretrained on"), row) for block in blocks for row in block.rows]
         parts += [(columns, rows[x : x + _MOST_ROWS]) for x in range(0, len(rows), _MOST_ROWS)]
     key = " ".join(_key(table))
     for number, (columns, rows) in enumerate(parts, 1):
         lines, above = [_line("Encoder", "untrained", *map(_heading, columns))], None
-        for dataset, row in rows:
+        for title, row in rows:
             controls = " / ".join(_cell(table, cell) for cell in row.controls) or "--"
             cells = (_cell(table, row.cells.get(column)) for column in columns)
-            if dataset != above:
-                title = "no pretraining" if dataset == "none" else f"pretrained on {_tex(dataset)}"
-                lines += [r"\midrule", rf"\multicolumn{{{2 + len(columns)}}}{{l}}{{\emph{{{title}}}}} \\"]
+            if title != above:
+                lines += [
+                    r"\midrule",
+                    rf"\multicolumn{{{2 + len(columns)}}}{{l}}{{\emph{{{_tex(title)}}}}} \\",
+                ]
             lines += [r"\addlinespace[2pt]", _line(_heading(row.label), controls, *cells)]
-            above = dataset
+            above = title
         suffix = f", part {number}" * (number > 1)
         yield _float(table, suffix, key, "l" + "c" * (1 + len(columns)), lines)
 

@@ -1,4 +1,4 @@
-"""What the report draws: scores against dataset size and label fraction, probe curves and pictures."""
+"""What the report draws: scores against dataset size, labels and samples seen, probe curves and pictures."""
 
 import re
 from base64 import b64encode
@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ssl3d.report.arms import Arm
+from ssl3d.report.arms import Arm, Label
 from ssl3d.report.charts import Line, Sheet
 from ssl3d.report.intervals import Sample
-from ssl3d.report.study import Study
+from ssl3d.report.study import Protocol, Study
 from ssl3d.report.tables import Table
+from ssl3d.runs.lineage import samples_seen, without_step
 from ssl3d.runs.naming import grouped
 from ssl3d.runs.outcomes import Outcome, noting
+from ssl3d.runs.versions import Version
 
 PROBE = "probe/linear_accuracy"
 
@@ -68,6 +70,31 @@ def against_labels(tables: list[Table]) -> Iterator[Sheet]:
             shown = [*dict.fromkeys(arm.control for arm in arms), *arms]
             charts[chart] = [Line(str(x.method), curves[x], x.is_control) for x in shown if x in curves]
         yield Sheet(title, "% of the labels", charts, logarithmic=True)
+
+
+def against_samples(study: Study) -> Iterator[Sheet]:
+    """Yield a sheet for each protocol under which snapshots were scored. A curve ends in the run's model."""
+
+    def task(protocol: Protocol) -> tuple[str, Version]:
+        return without_step(protocol.example.record), protocol.example.version
+
+    for key, steps in grouped(study.snapshots, task).items():
+        metric = next(iter(steps[0].example.scores), None)
+        arms = {arm for protocol in steps for arm in protocol.done}
+        curves: dict[Arm, dict[float, Sample]] = defaultdict(dict)
+        for protocol in [*steps, *(x for x in study.protocols if task(x) == key)]:
+            for arm in (arm for arm in protocol.done if arm in arms):
+                if metric and (scores := protocol.scores(arm, metric)):
+                    seed = min(scores)
+                    samples = samples_seen(arm.runs[seed].record, protocol.done[arm][seed].record)
+                    curves[arm][samples] = Sample.of(scores.values())
+        charts = {
+            chart: [Line(str(arm.method), curves[arm]) for arm in members]
+            for chart, members in grouped(curves, lambda arm: f"{arm.encoder} on {arm.dataset}").items()
+        }
+        if charts:
+            title = f"{Label(key[0], steps[0].packing)}: {metric}"
+            yield Sheet(title, "samples seen", charts, scale=1 if metric == "silhouette" else 100)
 
 
 def probe_curves(study: Study) -> Sheet | None:

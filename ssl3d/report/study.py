@@ -76,6 +76,8 @@ class Study:
     expected_runs: int
     arms: list[Arm] = field(default_factory=list)
     protocols: list[Protocol] = field(default_factory=list)
+    snapshots: list[Protocol] = field(default_factory=list)
+    """The protocols on snapshots, one for each step. They are plotted, and stand in no table."""
     gaps: list[Gap] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     work: list[Outcome] = field(default_factory=list)
@@ -87,14 +89,14 @@ class Study:
 
     @property
     def evaluated(self) -> list[Outcome]:
-        return [outcome for protocol in self.protocols for outcome in protocol.outcomes]
+        return [outcome for protocol in self.protocols + self.snapshots for outcome in protocol.outcomes]
 
     @property
     def to_rescore(self) -> list[Outcome]:
         """The finished evaluations that lack their twin, their floor or their scores by shape."""
 
         def is_complete(arm: Arm, outcome: Outcome) -> bool:
-            has_baselines = outcome.baseline(SURFELS) and (arm.is_control or outcome.baseline(TWIN))
+            has_baselines = outcome.baseline(SURFELS) and (not arm.is_pretrained or outcome.baseline(TWIN))
             return bool(has_baselines or not outcome.is_frozen) and has_file(outcome.folder.path / FILE)
 
         return [
@@ -151,7 +153,9 @@ def read_study(workspace: Workspace, ablation: str | None) -> Study:
     study.gaps += [Gap(x.name, "waiting", x.reason) for x in listing.waiting]
     study.gaps += [Gap(x.name, "not applicable", x.reason) for x in listing.not_applicable]
     study.arms = form_arms([x.run for x in members], {x.id for x in listing.runs if x.outdated})
-    study.protocols = _collect(members, study.arms)
+    for protocol in _collect(members, study.arms):
+        is_of_snapshot = "snapshot" in protocol.example.record.settings
+        (study.snapshots if is_of_snapshot else study.protocols).append(protocol)
     trains = any(not protocol.example.is_frozen for protocol in study.protocols)
     if trains and not any(arm.is_control for arm in study.arms):
         study.gaps.append(

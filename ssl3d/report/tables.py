@@ -57,6 +57,11 @@ class Block(NamedTuple):
     columns: tuple[Label, ...]
     rows: list[Row]
 
+    def title(self, before_dataset: str) -> str:
+        if any(cell.arm.is_given for row in self.rows for cell in row.cells.values()):
+            return f"the model {self.dataset}"
+        return "no pretraining" if self.dataset == "none" else f"{before_dataset} {self.dataset}"
+
 
 class Floor(NamedTuple):
     """The best score that needs no training."""
@@ -147,7 +152,16 @@ class Table:
 
     def _rows_by_dataset(self) -> dict[str, list[Row]]:
         arms = _own_rows(self.shown)
-        arms.sort(key=lambda x: (x.is_control, x.settings.get("data.shapes") or 0, x.dataset, self.place(x)))
+        arms.sort(
+            key=lambda x: (
+                x.is_control,
+                x.is_given,
+                "init" in x.settings,
+                x.settings.get("data.shapes") or 0,
+                x.dataset,
+                self.place(x),
+            )
+        )
         return {
             dataset: [self._row(*row) for row in grouped(members, lambda arm: self.place(arm)[0]).items()]
             for dataset, members in grouped(arms, lambda arm: arm.dataset).items()
@@ -249,7 +263,9 @@ def _table(scoring: Scoring, metric: str, risk: float) -> Table:
         if protocol.example.is_frozen:
             _set_floor(table, scores, twins, scoring.surfels(metric), risk)
         _set_leader(table, scores, risk)
-        table.effects = effects([(x.arm.names, scores[x.arm]) for x in table.pretrained], risk)
+        table.effects = effects(
+            [(x.arm.names, scores[x.arm]) for x in table.pretrained if not x.arm.is_given], risk
+        )
     return table
 
 
@@ -259,7 +275,11 @@ def _set_floor(
     earlier = {cell.arm for cell in table.scored} - {cell.arm for cell in table.ranked}
     untrained = {SURFELS: surfels} if surfels else {}
     untrained |= {str(arm): x for arm, x in scores.items() if arm.is_control and arm not in earlier}
-    untrained |= {f"the twin of {arm}": x for arm, x in twins.items() if arm not in earlier}
+    untrained |= {
+        f"the twin of {arm}": x
+        for arm, x in twins.items()
+        if arm not in earlier and "init" not in arm.settings
+    }
     if untrained:
         name, floor = max(untrained.items(), key=lambda pair: pair[1].sample.mean)
         table.floor, table.surfels = Floor(name, floor.sample), surfels.sample if surfels else None
@@ -291,4 +311,4 @@ def _own_rows(arms: Collection[Arm]) -> list[Arm]:
 
 def budget(arm: Arm) -> str:
     steps, batch = arm.settings.get("train.steps"), arm.settings.get("train.batch_size")
-    return f"{steps:,} × {batch}" if steps and not arm.is_control else ""
+    return f"{steps:,} × {batch}" if steps and arm.is_pretrained else ""

@@ -95,6 +95,7 @@ def _page(title: str, study: Study, sections: list[list[Table]], notices: list[t
         sheets={
             "Dataset size": [sheet for table in headlines if (sheet := figures.against_size(table))],
             "Label fraction": list(figures.against_labels(headlines)),
+            "Samples seen": list(figures.against_samples(study)),
             "While pretraining": [curves] if (curves := figures.probe_curves(study)) else [],
         },
         pretext_pictures=figures.pictures_of_pretexts(study),

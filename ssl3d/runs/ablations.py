@@ -15,6 +15,7 @@ from ssl3d.core.locks import locked
 from ssl3d.core.notation import read_yaml
 from ssl3d.core.workspace import Workspace, checked_name
 from ssl3d.runs.folder import Folder, Record
+from ssl3d.runs.lineage import earlier_stage
 from ssl3d.runs.naming import AXES, name_of, other_axes, unique, versions_of
 from ssl3d.runs.versions import stored_fingerprint
 
@@ -89,9 +90,13 @@ class Listing(BaseModel):
             with suppress(Damaged):  # A run whose folder is gone keeps its name.
                 records[run.id] = known.get(run.id) or Folder(workspace.runs / run.id).record()
         axes = other_axes(list(records.values()), {run.id: run.axes for run in self.runs})
+        outdated: set[str] = set()
         for run in self.runs:
             if record := records.get(run.id):
                 run.outdated = any(self.versions.get(key, x) != x for key, x in versions_of(record).items())
+                if run.outdated or earlier_stage(record) in outdated:
+                    run.outdated = True
+                    outdated.add(run.id)
                 run.axes = {key: run.axes[key] for key in AXES} | axes[run.id]
                 run.name = name_of(record.name, axes[run.id]) + " (outdated)" * run.outdated
         names = unique({run.id: run.name for run in self.runs})

@@ -16,7 +16,7 @@ def is_given(run: Record) -> bool:
 
 def is_pretrained(run: Record) -> bool:
     """Tell whether the run takes steps, as neither a control nor a given model does."""
-    return run.settings["dataset"] != "none"
+    return run.settings["pretext"]["name"] not in ("none", GIVEN)
 
 
 def earlier_stage(run: Record) -> str | None:
@@ -37,6 +37,12 @@ def ancestry(workspace: Workspace, run: Record) -> list[Record]:
 def without_step(evaluation: Record) -> str:
     """Return an evaluation's name without the `@STEP` of a snapshot, which is its protocol's name."""
     return evaluation.name.removesuffix(f"@{evaluation.settings.get('snapshot')}")
+
+
+def samples_seen(run: Record, evaluation: Record) -> int:
+    """Return how many clouds the run had been shown when the weights that were evaluated were saved."""
+    train = run.settings["train"]
+    return evaluation.settings.get("snapshot", train["steps"]) * train["batch_size"]
 
 
 def history_of(run: Record) -> str:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ssl3d.core.notation import flatten
 from ssl3d.core.settings import digest
 from ssl3d.runs.folder import Record
+from ssl3d.runs.lineage import is_pretrained
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -60,6 +61,11 @@ def other_axes(records: Sequence[Record], written: Mapping[str, Values]) -> dict
             axes[record.id] = {key: own[key] for key in shorthands} | {
                 k: known[k] for k in keys if k in known
             }
+
+    for record in records:  # People know starting weights by their name, and not by their hash.
+        axes[record.id].pop("init", None)
+        if (init := record.settings.get("init")) and is_pretrained(record):
+            axes[record.id]["init"] = init["name"].rpartition("/")[2]
 
     for part in ("encoder", "pretext"):  # Two versions of their code are told apart wherever they stand.
         codes = {id: _code_of(values, part) for id, values in hashed.items()}

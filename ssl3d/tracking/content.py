@@ -13,6 +13,7 @@ from ssl3d.core.notation import flatten
 from ssl3d.core.settings import digest
 from ssl3d.runs import Folder, LoggedStep
 from ssl3d.runs.ablations import ListedRun
+from ssl3d.runs.lineage import samples_seen, without_step
 from ssl3d.runs.metric_log import parse
 from ssl3d.runs.outcomes import Outcome, noting, read_evaluations, read_outcome
 from ssl3d.runs.shape_scores import SURFELS, TWIN
@@ -21,7 +22,7 @@ from ssl3d.tracking.pictures import Artifact, artifacts_of
 from ssl3d.tracking.store import Store
 
 T = TypeVar("T")
-GAIN, FLOOR = "_gain", "_floor"
+GAIN, FLOOR, BY_SAMPLES = "_gain", "_floor", "_by_samples"
 _MAIN_CURVE = 4
 """How many times the points of another curve the pretraining's loss and probes get."""
 _FEWEST_POINTS = 10
@@ -116,8 +117,13 @@ def read_content(
     entries = _read_log(run, _MAIN_CURVE * most, problems)
     histories = {tags.SENT + listed.id: _history(run, entries, "", {})}
     headlines, pictured = [], {"": run}
+    plotted = {without_step(x.record) for x in evaluations.values() if "snapshot" in x.record.settings}
     for name, outcome in evaluations.items():
         label, tag = re.sub("[(),]", "", name), tags.SENT + outcome.folder.path.name
+        if outcome.result and without_step(outcome.record) in plotted:
+            histories[tag + BY_SAMPLES] = _by_samples(outcome, label, run)
+        if "snapshot" in outcome.record.settings:
+            continue
         steps = _read_log(outcome, most, problems)
         if steps or outcome.result:
             histories[tag] = _history(outcome, steps, label, _baselines(outcome, label, run))
@@ -179,6 +185,14 @@ def _history(
     return History(extent, scores | baselines, _time(outcome, entries), keyed)
 
 
+def _by_samples(outcome: Outcome, evaluation: str, run: Outcome) -> History:
+    """Return an evaluation's scores as points of the curves that its run's snapshots and model make."""
+    label, time = evaluation.replace(outcome.record.name, without_step(outcome.record)), _time(outcome, ())
+    entry = LoggedStep(samples_seen(run.record, outcome.record), time / 1000, {})
+    curves = {key_for(f"{label}/{name}") + BY_SAMPLES: [(entry, x)] for name, x in outcome.scores.items()}
+    return History(Extent(digest(label), digest(outcome.result), entry.step), {}, time, curves)
+
+
 def _time(outcome: Outcome, entries: Sequence[LoggedStep]) -> int:
     """Return the time of the last entry in milliseconds, or without any that of the folder's last word."""
     if entries:
@@ -192,7 +206,7 @@ def _baselines(outcome: Outcome, evaluation: str, run: Outcome) -> dict[str, flo
     if outcome.is_frozen and (main := next(iter(outcome.scores), None)):
         is_untrained = run.record.settings["pretext"]["name"] == "none"
         untrained = [
-            outcome.baseline(TWIN),
+            {} if run.record.settings.get("init") else outcome.baseline(TWIN),
             outcome.baseline(SURFELS),
             outcome.scores if is_untrained else {},
         ]

@@ -69,7 +69,7 @@ def _with_start(values: Mapping[str, Any], init: InitSettings, stored: EncoderSe
     flat, has = flatten(values), stored.dump()
     asked = {key.removeprefix("encoder."): x for key, x in flat.items() if key.startswith("encoder.")}
     asked |= {"inputs": flat["inputs"]} if "inputs" in flat else {}
-    if (name := flat.get("encoder", stored.name)) != stored.name:
+    if (name := flat.get("encoder") or stored.name) != stored.name:
         raise BadInput(f"init={init.name} is a {stored.name}, not a {name}. Leave out `encoder`.")
     preset = asked.pop("preset", None)
     sized = ENCODERS.resolve({"name": name, "preset": preset or "full"}).dump()

@@ -27,8 +27,7 @@ class Activity:
         from ssl3d.report.study import read_study
 
         if study not in self._shown:
-            protocols = read_study(self.workspace, study).protocols
-            self._shown[study] = {outcome.record.id for x in protocols for outcome in x.outcomes}
+            self._shown[study] = {x.record.id for x in read_study(self.workspace, study).evaluated}
         return self._shown[study]
 
     @cached_property

@@ -24,6 +24,8 @@ class Job:
     """The run, its evaluations or both, in the order of work."""
     needs: Sequence[str] = ()
     """The keys of other jobs' work, which must end first."""
+    depth: int = 0
+    """The length of the chain of runs that its run continues."""
 
     @property
     def keys(self) -> list[str]:

@@ -10,6 +10,7 @@ from ssl3d.core.stalls import follow_restarts
 from ssl3d.core.workspace import Workspace
 from ssl3d.grid.jobs.job import Job
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.lineage import earlier_stage
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ def _do(workspace: Workspace, record: Record) -> bool:
     from ssl3d.training import pretrain
 
     folder = Folder.of(workspace, record)
-    if record.run and not Folder(workspace.runs / record.run).result():
-        log.info("%s must wait: its run has not finished.", record.name)
+    if (needed := record.run or earlier_stage(record)) and not Folder(workspace.runs / needed).result():
+        log.info("%s must wait: the run %s has not finished.", record.name, needed)
         return True
     while True:
         try:

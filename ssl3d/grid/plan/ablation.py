@@ -13,6 +13,7 @@ from ssl3d.core.workspace import checked_name
 from ssl3d.evaluation import TASKS, task_settings
 from ssl3d.grid.configs import find_config
 from ssl3d.runs.ablations import read_ablation_file
+from ssl3d.runs.lineage import GIVEN
 from ssl3d.runs.naming import AXES, Values, varying_keys
 
 MOST_RUNS, MOST_EVALUATIONS = 10_000, 200
@@ -36,6 +37,39 @@ class Combination:
     def network(self) -> tuple[str, str]:
         """The encoder and the seed, which a run shares with its control."""
         return self.main_axes[0], self.main_axes[3]
+
+    @property
+    def own_values(self) -> Values:
+        """The settings of its run, without those of later stages."""
+        return {key: value for key, value in self.values.items() if not _is_under(key, "then")}
+
+    def next_stage(self) -> "Combination | None":
+        """Return what `then` makes of it: the same settings but for those given there, and its weights."""
+        if (stray := self.values.get("then")) is not None:
+            raise BadInput(
+                f"'then' holds the settings of a next stage, like {{dataset: modelnet40}}, not '{stray}'."
+            )
+        if "then" in self.values or not (changes := take_group(dict(self.values), "then")):
+            return None
+        if fixed := changes.keys() & {"seed", "init"}:
+            raise BadInput(f"A stage takes its {min(fixed)} from the one before. Remove then.{min(fixed)}.")
+        is_new_pretext = changes.get("pretext") not in (None, self.values.get("pretext"))
+
+        def is_kept(key: str) -> bool:
+            return not (
+                any(_is_under(key, group) for group in ("init", "encoder", "inputs", "then"))
+                or (key in _BUDGETS and any(map(changes.get, _BUDGETS)))
+                or (is_new_pretext and _is_under(key, "pretext") and not key.endswith(".preset"))
+            )
+
+        values = {key: value for key, value in self.values.items() if is_kept(key)} | changes
+        later = [key.removeprefix("then.") for key in self.swept]
+        return replace(
+            self,
+            values=values | {"encoder": changes.get("encoder", self.values.get("encoder"))},
+            other_axes={key: values[key] for key in later if key in values and key not in AXES},
+            swept=tuple(key for key in later if key not in AXES),
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +96,7 @@ class Ablation:
         whole = {key: given.pop(key, shared.pop(key, None)) for key in ("name", "grids", "exclude")}
         cluster = take_group(shared, "cluster")
         grids = [[shared, _layer(grid), given] for grid in _entries("grids", whole["grids"]) or [{}]]
+        grids = [part for layers in grids for part in _models_apart(layers)]
         _check_size("runs", sum(_size(layers) for layers in grids), MOST_RUNS)
 
         combinations = [combination for layers in grids for combination in _combinations(layers)]
@@ -90,10 +125,27 @@ class Ablation:
         )
 
 
+def _is_under(key: str, group: str) -> bool:
+    return key.partition(".")[0] == group
+
+
 def take_group(values: Values, group: str) -> Values:
     """Remove the keys `group.*` from `values`, and return them without that prefix."""
     keys = [key for key in values if key.startswith(f"{group}.")]
     return {key.removeprefix(f"{group}."): values.pop(key) for key in keys}
+
+
+def _models_apart(layers: Sequence[Values]) -> Iterator[list[Values]]:
+    """Yield a grid's runs and its `model` entries as two grids. They share only seeds and evaluations."""
+    models = next((layer["model"] for layer in reversed(layers) if "model" in layer), None)
+    names_a_network = any("encoder" in layer or "init" in layer for layer in layers)
+    if not models or (names_a_network and "model" not in layers[1]):
+        yield [{key: value for key, value in layer.items() if key != "model"} for layer in layers]
+    if models:
+        shared = [
+            {k: x for k, x in layer.items() if k == "seed" or _is_under(k, "evaluate")} for layer in layers
+        ]
+        yield [*shared, {"model": models, "pretext": GIVEN}]
 
 
 def _layer(values: Mapping[str, Any]) -> Values:
@@ -172,7 +224,7 @@ def _combinations(layers: Sequence[Values]) -> list[Combination]:
 
 def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
     """Spread out the entries. Each setting under `evaluate.*` goes to the tasks that have it."""
-    known = {task: task_settings(task) for task in TASKS}
+    known = {task: task_settings(task) | {"snapshots"} for task in TASKS}
     every_key = {"task"}.union(*known.values())
     if strangers := {key for layer in for_all for key in layer} - every_key:
         raise unknown("setting", f"evaluate.{min(strangers)}", (f"evaluate.{key}" for key in every_key))
@@ -190,7 +242,7 @@ def _told_apart(combinations: list[Combination]) -> list[Combination]:
     def varying_within(axes: int) -> dict[tuple[str, ...], list[str]]:
         alike = defaultdict(list)
         for combination in combinations:
-            alike[combination.main_axes[:axes]].append(combination.values | {"seed": None})
+            alike[combination.main_axes[:axes]].append(combination.values | {"seed": None, "model": None})
         return {main_axes: varying_keys(group) for main_axes, group in alike.items()}
 
     varying, swept = varying_within(4), varying_within(3)

@@ -19,9 +19,9 @@ from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import datasets_to_generate, jobs_left
 from ssl3d.grid.plan.speeds import Speeds
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.lineage import is_pretrained
 from ssl3d.runs.outcomes import noting
 from ssl3d.runs.rates import site_rates
-from ssl3d.training.run_settings import CONTROL
 
 # Files and folders, which quotas count alike.
 _FILES_OF_RUN, _FILES_OF_CONTROL = 13, 7
@@ -143,7 +143,7 @@ def _work_of(plan: Plan, jobs: Sequence[Job]) -> list[_Work]:
     for job in jobs:
         assert job.run
         network, encoded = Network.of(job.run.settings), set[str]()
-        models = 1 if job.run.settings["pretext"]["name"] == CONTROL else 2  # A trained one has its twin.
+        models = 2 if is_pretrained(job.run) else 1  # A trained one has its twin.
         for record in job.records:
             if record.run:
                 work.append(_evaluation(plan, record, network, models, encoded))
@@ -154,10 +154,14 @@ def _work_of(plan: Plan, jobs: Sequence[Job]) -> list[_Work]:
 
 def _pretraining(plan: Plan, run: Record, network: Network, models: int) -> _Work:
     train = run.settings["train"]
-    if run.settings["pretext"]["name"] == CONTROL:
+    if not is_pretrained(run):
         return _Work(network.with_head(network.points), 0, models, 0, _FILES_OF_CONTROL + _FILES_BESIDE_RUN)
     clouds = train["steps"] * train["batch_size"] * _share_left(plan.workspace, run)
-    return _Work(network, clouds, models, 0, _FILES_OF_RUN + _FILES_BESIDE_RUN)
+    settings = plan.settings[run.id]
+    # The checkpoint that the hold schedule keeps has two moments beside the weights.
+    kept = len(settings.train.snapshot_steps) + bool(settings.init) + 3 * bool(settings.train.decay_start)
+    files = _FILES_OF_RUN + _FILES_BESIDE_RUN + kept * _FILES_OF_MODEL
+    return _Work(network, clouds, models + kept, 0, files)
 
 
 def _evaluation(plan: Plan, record: Record, of: Network, models: int, encoded: set[str]) -> _Work:
@@ -169,6 +173,7 @@ def _evaluation(plan: Plan, record: Record, of: Network, models: int, encoded: s
     if not isinstance(task, TrainingTask):
         stores = 0 if task.dataset in encoded else models
         encoded.add(task.dataset)
+        stores = stores or int("snapshot" in record.settings)
         return _Work(network, 0, 0, stores * sum(sizes.values()), _FILES_OF_EVALUATION + 1 + 2 * stores)
 
     if isinstance(task, FewShot):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ssl3d.core.errors import BadInput
-from ssl3d.core.settings import NotAList, digest
+from ssl3d.core.settings import NotAList, Settings, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.evaluation import plan_evaluation
@@ -17,6 +17,7 @@ from ssl3d.runs.naming import Values, name_of
 from ssl3d.runs.shape_scores import SURFELS
 from ssl3d.training import NotApplicable
 from ssl3d.training.run_settings import CONTROL, RunSettings, control_of, resolve_run
+from ssl3d.training.start import following
 
 log = logging.getLogger(__name__)
 
@@ -71,16 +72,22 @@ class Plan:
             listed = ListedEvaluation(id=evaluation.id, name=evaluation.name)
             self.runs[str(evaluation.run)].evaluations.append(listed)
 
-    def _add_combination(self, combination: Combination) -> None:
-        values, untrained = combination.values, is_control(combination)
+    def _add_combination(self, combination: Combination, after: Record | None = None) -> None:
+        values, untrained = combination.own_values, is_control(combination)
+        if "model" in values:
+            values["init"] = values.pop("model")
         if untrained:
             values = {key: value for key, value in values.items() if not key.startswith("pretext.")}
             values["pretext"] = CONTROL
-        with self._leaving_out(name_of("/".join(combination.main_axes), combination.other_axes)):
+        name = combination.values.get("model") or "/".join(combination.main_axes)
+        with self._leaving_out(name_of(name, combination.other_axes)):
+            values = following(after, values) if after else values
             settings, record = resolve_run(self.workspace, values, self.describe)
             run = self._add_run(settings, record, combination)
-            if values["encoder"] in self.ablation.controlled and not untrained:
+            if settings.takes_steps and combination.main_axes[0] in self.ablation.controlled:
                 run.control = self._add_run(*control_of(settings), combination).id
+            if settings.takes_steps and (stage := combination.next_stage()):
+                self._add_combination(stage, record)
 
     def _add_run(self, settings: RunSettings, record: Record, combination: Combination) -> ListedRun:
         listed = ListedRun.of(record, combination.other_axes)
@@ -90,7 +97,9 @@ class Plan:
             log.warning("%s is the run %s: what differs does not change the result.", listed.name, run.name)
         for values in _with_validation(combination, run):
             with self._leaving_out(f"{values.get('dataset')}/{values.get('task')}"):
-                self.add_evaluation(plan_evaluation(self.workspace, record, values, self.describe))
+                asked = {key: value for key, value in values.items() if key != "snapshots"}
+                for step in [None, *_snapshots(values, settings)]:
+                    self.add_evaluation(plan_evaluation(self.workspace, record, asked, self.describe, step))
         return run
 
     @contextmanager
@@ -115,18 +124,35 @@ def is_control(combination: Combination) -> bool:
     return combination.values.get("pretext") == CONTROL or combination.values.get("encoder") == SURFELS
 
 
+class _Scope(Settings):
+    snapshots: bool = False
+
+
+def _snapshots(evaluation: Values, run: RunSettings) -> list[int]:
+    """Return the steps at which the evaluation is made, besides the end."""
+    if not (_Scope.parse({"snapshots": evaluation.get("snapshots") or False}).snapshots and run.takes_steps):
+        return []
+    if not run.train.snapshots:
+        raise BadInput("An evaluation asks for snapshots, and the run keeps none. Set train.snapshots=N.")
+    return run.train.snapshot_steps
+
+
 def _with_validation(combination: Combination, run: ListedRun) -> list[Values]:
     """Return the evaluations, and each on validation shapes too where there are settings to choose among."""
 
     def task(values: Values) -> str:
         return digest({key: value for key, value in values.items() if not key.startswith("train.")})
 
-    swept = list(combination.swept)
+    swept = [key for key in combination.swept if not key.startswith("then")]
     if run.is_control:  # It is chosen with its run, or else by the settings that an untrained encoder has.
         swept = [key for key in swept if is_control(combination) and key.startswith(("encoder.", "points"))]
     tested = [
         x for x in combination.evaluations if x.get("split", "test") == "test" and x["task"] != "projection"
     ]
     recipes = Counter(map(task, tested))
-    validated = [values | {"split": "validation"} for values in tested if swept or recipes[task(values)] > 1]
+    validated = [
+        values | {"split": "validation", "snapshots": False}
+        for values in tested
+        if swept or recipes[task(values)] > 1
+    ]
     return combination.evaluations + validated

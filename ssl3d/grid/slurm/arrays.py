@@ -82,12 +82,12 @@ def arrays_of(plan: Plan, jobs: Sequence[Job], cluster: Cluster, site: Site) -> 
             single,
         )
 
-    groups: dict[tuple[Kind, str], tuple[Cluster, list[Job]]] = {}
-    for job in sorted(jobs, key=lambda job: get_args(Kind).index(job.kind)):
+    groups: dict[tuple[Kind, int, str], tuple[Cluster, list[Job]]] = {}
+    for job in sorted(jobs, key=lambda job: (get_args(Kind).index(job.kind), job.depth)):
         asked = for_generating() if job.kind == "generate" else single
         if job.kind == "pretrain" and job.run:
             asked = for_encoder(job.run.settings["encoder"]["name"])
             asked = asked.with_ranks(usable_ranks(plan, job, asked.ranks))
-        groups.setdefault((job.kind, asked.model_dump_json()), (asked, []))[1].append(job)
+        groups.setdefault((job.kind, job.depth, asked.model_dump_json()), (asked, []))[1].append(job)
     arrays = (Array(asked, members) for asked, members in groups.values())
     return [part for array in arrays for part in array.split(site.largest_array)]

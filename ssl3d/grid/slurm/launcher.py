@@ -23,6 +23,7 @@ from ssl3d.grid.watch.causes import cause_of_end
 from ssl3d.grid.watch.progress import watching
 from ssl3d.grid.watch.queue import Queue, SubmittedJob
 from ssl3d.grid.watch.status import hopeless_waits
+from ssl3d.runs.lineage import earlier_stage
 
 log = logging.getLogger(__name__)
 
@@ -139,5 +140,8 @@ class SlurmLauncher(Launcher):
             job for log, job in ended.items() if cause_of_end(log, None) == NOT_REQUEUED[AT_TIME_LIMIT]
         ]
         keys = {key for job in cut_off for key in job.keys}
-        self.handed_out -= keys | {id for id, record in self.records.items() if record.run in keys}
+        for id, record in self.records.items():  # Each comes after those that it waits for.
+            if (record.run or earlier_stage(record)) in keys:
+                keys.add(id)
+        self.handed_out -= keys
         return bool(keys)

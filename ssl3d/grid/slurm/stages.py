@@ -27,4 +27,4 @@ def _stages(job: Job) -> Iterator[Job]:
         yield replace(job, records=records[:1])
         records = records[1:]
     if records:
-        yield replace(job, kind="evaluate", records=records, needs=[run] if (run := records[0].run) else [])
+        yield Job("evaluate", job.name, job.run, records, [run] if (run := records[0].run) else [])

@@ -49,7 +49,7 @@ def _cells(row: RunStatus) -> list[str]:
     metrics, evaluations = row["metrics"], row["evaluations"]
     rate, left = metrics.get("clouds_per_second"), row.get("seconds_left")
     # A probe evaluation's test score, or else, in brackets, the periodic probe's.
-    probes = [x for key, x in metrics.items() if re.search(r"/(?![^/]*-validation)[^/]*/svm_accuracy$", key)]
+    probes = [x for key, x in metrics.items() if re.search(r"/(?![^/]*-validation)[^/@]*/svm_accuracy$", key)]
     periodic = metrics.get("probe/linear_accuracy")
     probe = f"{probes[0]:.1%}" if probes else "" if periodic is None else f"({periodic:.1%})"
     done = sum(part["state"] == "done" for part in evaluations)
