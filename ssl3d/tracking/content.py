@@ -85,12 +85,12 @@ class Content:
 
     def points(self, sent: Mapping[str, Extent], budget: int) -> Iterator[Metric]:
         """Yield about `budget` points that MLflow lacks: evenly spaced, with both ends of each curve."""
-        curves = {}
+        curves = defaultdict(list)  # Each snapshot's evaluation adds a point to one curve.
         for tag, history in self.histories.items():
             for key, curve in history.curves.items():
                 after = sent.get(tag, Extent()).step
                 if new := [point for point in curve if point[0].step > after]:
-                    curves[key] = new
+                    curves[key] += new
         weights = {key: _MAIN_CURVE if key == "loss" or key.startswith("probe/") else 1 for key in curves}
         share = max(_FEWEST_POINTS, budget // max(1, sum(weights.values())))
         for key, curve in curves.items():
