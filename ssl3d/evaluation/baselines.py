@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 def score_twin(evaluation: Evaluation, run: Record) -> Result:
     """Return the task's result for the twin of `run`. Every rank calls this."""
     workspace, world = evaluation.workspace, evaluation.world
-    trained = Folder.of(workspace, run).result() or {}
-    twin = ensure_twin(workspace, run, world, trained.get("environment", {}).get("ranks", 1))
+    folder = Folder.of(workspace, run)
+    machine = (folder.result() or {}).get("environment") or folder.read("progress") or {}
+    twin = ensure_twin(workspace, run, world, machine.get("ranks", 1))
     return evaluation.aside(lambda: evaluation.task.run(replace(evaluation, model=twin, is_baseline=True)))
 
 

@@ -60,6 +60,13 @@ def test_init_is_an_axis_and_a_model_needs_no_runs_beside_it(workspace):
     ]
 
 
+def test_a_model_is_looked_for_beside_the_file(workspace, tmp_path):
+    (tmp_path / "published").symlink_to(EXPORTED)
+    (file := tmp_path / "table.yaml").write_text("model: published")
+    (settings,) = Plan(workspace, Ablation.read(str(file), {}, {})).settings.values()
+    assert settings.init.name == str(Path(EXPORTED).resolve())
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

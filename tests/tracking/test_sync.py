@@ -34,6 +34,18 @@ def everything(workspace):
     return {table: set(rows(workspace, f"SELECT * FROM {table}")) for table in tables}
 
 
+def test_snapshots_scores_make_one_curve_in_whatever_order_they_come(workspace, tracked):
+    folder = add_run(workspace)
+    add_evaluation(folder, 0.9)
+    for scores in ({}, {50: 0.8}, {25: 0.6, 75: 0.85}):
+        for step, score in scores.items():
+            add_evaluation(folder, score, f"modelnet40/probe@{step}", settings={"snapshot": step})
+        sync(workspace)
+    curve = [(25 * 128, 0.6), (50 * 128, 0.8), (75 * 128, 0.85), (100 * 128, 0.9)]
+    assert history(tracked, tracked()[NAME], f"{SVM}_by_samples") == curve
+    assert len(rows(workspace, "SELECT * FROM runs")) == 1
+
+
 def test_a_run_carries_its_settings_curves_scores_and_pictures(workspace, tracked, cli):
     folder = add_run(workspace, collapsed=True)
     add_evaluation(folder, 0.9, picture=True)

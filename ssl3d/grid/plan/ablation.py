@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -17,6 +18,7 @@ from ssl3d.runs.lineage import GIVEN
 from ssl3d.runs.naming import AXES, Values, varying_keys
 
 MOST_RUNS, MOST_EVALUATIONS = 10_000, 200
+_PATHS = "model", "init", "engine.config", "then.engine.config"
 _BUDGETS = {"train.steps", "train.epochs"}
 
 
@@ -88,7 +90,21 @@ class Ablation:
 
     @classmethod
     def read(cls, name_or_file: str, overrides: Values, only: Values) -> "Ablation":
-        return cls.parse(read_ablation_file(find_config("ablation", name_or_file)), overrides, only)
+        file = find_config("ablation", name_or_file)
+        ablation = cls.parse(read_ablation_file(file), overrides, only)
+
+        @cache
+        def located(path: str) -> str:
+            return str(beside.resolve()) if (beside := file.parent / path).exists() else path
+
+        def with_paths(values: Values) -> Values:
+            """A path in the file is looked for beside the file first."""
+            own = (key for key in _PATHS if isinstance(values.get(key), str) and key not in overrides)
+            return values | {key: located(values[key]) for key in own}
+
+        return replace(
+            ablation, combinations=[replace(x, values=with_paths(x.values)) for x in ablation.combinations]
+        )
 
     @classmethod
     def parse(cls, document: Values, overrides: Values, only: Values) -> "Ablation":

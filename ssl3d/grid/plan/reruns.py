@@ -15,7 +15,7 @@ from ssl3d.grid.plan.listing import earlier_listing
 from ssl3d.grid.plan.plan import Plan, is_control
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.ablations import ListedRun, ablation_names, read_listing, studies_of
-from ssl3d.training import join_ranks
+from ssl3d.training import TrainSettings, join_ranks
 
 
 class Reruns(NamedTuple):
@@ -67,6 +67,11 @@ def _repeatable(
     """Return an evaluation's record, if the present data and code can make it again."""
     with suppress(BadInput, Damaged):  # Its dataset, its plugin or its record is gone.
         record = evaluation.record()
+        if record.settings.get("snapshot") not in [
+            None,
+            *TrainSettings.parse(run.settings["train"]).snapshot_steps,
+        ]:
+            return None
         trained_with, scored_with = run.identity.get("encoder", {}), record.identity.get("encoder", {})
         if is_current(record, task_of(record).source(workspace, describe)) and all(
             trained_with.get(key, x) == x for key, x in scored_with.items()
