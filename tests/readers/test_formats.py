@@ -434,3 +434,10 @@ def test_text_ply_with_comments_spare_values_ragged_lists_and_a_missing_camera(t
         "0 0 0 2 8 9 1\n2 0 0 0 2 # none\n2 1 0 1 9 3\n0 1 0 1 9 4\n-nan(ind) 0 0 0 5"
     )
     assert (area(shape := read_shape(path)), shape.parts.tolist()) == (3, [1, 2, 3, 4])
+
+
+def test_convex_polygons_are_cut_as_they_were_for_stored_datasets(tmp_path):
+    faces = [[0, 1, 2, 3], [0, 1, 2], [1, 2, 3, 4], [0, 1, 2, 3, 4]]
+    lines = [f"v {x} {x * x} 0" for x in range(5)] + [f"f {' '.join(str(i + 1) for i in f)}" for f in faces]
+    (path := tmp_path / "a.obj").write_text("\n".join(lines))
+    assert np.array_equal(read_shape(path).triangles, trimesh.geometry.triangulate_quads(faces))

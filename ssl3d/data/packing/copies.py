@@ -62,8 +62,9 @@ def find_copies(signatures: Sequence[Sequence[float]]) -> list[int]:
         return []
     # Equal ones are joined first, so that many copies of one shape do not make a pair of every two.
     distinct, owners = np.unique(((values := np.array(signatures)) * 4).round(), axis=0, return_inverse=True)
-    pairs = KDTree(distinct).query_pairs(4, p=np.inf, output_type="ndarray")
-    links = coo_array((np.ones(len(pairs)), pairs.T), (len(distinct),) * 2)
+    near = KDTree(distinct).query_ball_point(distinct, 4, p=np.inf)  # query_pairs is far slower here.
+    pairs = np.repeat(np.arange(len(near)), list(map(len, near))), np.concatenate(near)
+    links = coo_array((np.ones(len(pairs[0])), pairs), (len(distinct),) * 2)
     groups = csgraph.connected_components(links)[1][owners]
     rows = np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum()[:-1])
     for members in rows:

@@ -13,7 +13,7 @@ from ssl3d.data.readers.columns import parse_columns
 from ssl3d.data.readers.folders import find_shapes, plain_name
 from ssl3d.data.readers.formats import read_shape
 from ssl3d.data.readers.parallel import count_workers, map_in_order
-from ssl3d.data.readers.sampling import MOST_POINTS, Cloud, check_up, draw, resized, without_strays
+from ssl3d.data.readers.sampling import Cloud, check_up, sample_clean, without_strays
 from ssl3d.data.readers.shape import Shape, Unreadable, reading
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ def load_clouds(
     columns: str | None = None,
     skip_bad: bool = False,
     ignore: Iterable[Path] = (),
+    as_is: int | None = None,
 ) -> Iterator[tuple[str, Cloud]]:
     """Yield the path and the cloud of each file in or below `paths`, except those in or below `ignore`.
 
@@ -77,7 +78,7 @@ def load_clouds(
     parse_columns(columns)
     files = find_shapes(paths, ignore)
     findings, any_usable = Findings(), False
-    load = partial(_load, points=points, up=up, seed=seed, columns=columns)
+    load = partial(_load, points=points, up=up, seed=seed, columns=columns, as_is=as_is)
     for path, cloud, found in map_in_order(load, files, count_workers(files)):
         findings.add(found)
         any_usable |= bool(cloud)
@@ -89,12 +90,12 @@ def load_clouds(
 
 
 def _load(
-    path: Path, points: int, up: str, seed: int, columns: str | None
+    path: Path, points: int, up: str, seed: int, columns: str | None, as_is: int | None
 ) -> list[tuple[Path, Cloud, Findings]]:
     try:
         with reading(path):
             kept = without_strays(shape := read_shape(path, columns))
-            cloud = resized(draw(kept, up, seed, max(points, MOST_POINTS)), points)
+            cloud = sample_clean(kept, points, up, seed, as_is)
             return [(path, cloud, Findings.of(shape, kept))]
     except Unreadable as error:
         return [(path, {}, Findings([str(error)]))]

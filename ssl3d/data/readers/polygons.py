@@ -45,6 +45,8 @@ def _triangulate(polygons: np.ndarray, outlines: np.ndarray) -> list[np.ndarray]
     folded = is_flat & (blades @ normals[..., None] < 0).any((1, 2))
     fan = [(0, corner, corner + 1) for corner in range(1, polygons.shape[1] - 1)]
     triangles = [polygons[~folded][:, fan].reshape(-1, 3)]
+    if len(fan) == 2:  # Quads are cut in trimesh's order, on which the samples of stored datasets depend.
+        triangles = [polygons[~folded][:, half] for half in ([0, 1, 2], [2, 3, 0])]
     for polygon, outline, normal in zip(polygons[folded], outlines[folded], normals[folded], strict=True):
         flat = np.ascontiguousarray(np.delete(outline, abs(normal).argmax(), 1))
         ears = mapbox_earcut.triangulate_float64(flat, np.array([len(flat)], np.uint32)).reshape(-1, 3)

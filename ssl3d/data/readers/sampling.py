@@ -29,9 +29,18 @@ def without_strays(shape: Shape) -> Shape:
     return shape.select(~strays) if (strays := find_strays(shape)).any() else shape
 
 
-def sample_cloud(shape: Shape, points: int, up: str = "y", seed: int = 0) -> Cloud:
+def sample_cloud(shape: Shape, points: int, up: str = "y", seed: int = 0, as_is: int | None = None) -> Cloud:
     """Return `points` points of `shape`, turned to Y up and normalised. A sparser cloud repeats its own."""
-    return resized(draw(without_strays(shape), up, seed, most=max(points, MOST_POINTS)), points)
+    return sample_clean(without_strays(shape), points, up, seed, as_is)
+
+
+def sample_clean(shape: Shape, points: int, up: str, seed: int, as_is: int | None) -> Cloud:
+    """Sample a shape without strays. A cloud of exactly `as_is` points is neither shuffled nor rounded."""
+    is_sample = shape.triangles is None and len(shape.points) == as_is
+    cloud = draw(shape, up, seed, max(points, MOST_POINTS), keep_order=is_sample)
+    if is_sample:
+        cloud["points"] = into_frame(shape.points, cloud, up)
+    return resized(cloud, points)
 
 
 def draw(shape: Shape, up: str, seed: int, most: int = MOST_POINTS, keep_order: bool = False) -> Cloud:
