@@ -23,7 +23,7 @@ def evaluate(
         typer.Option(help=f"Also score surfels. Default: on up to {_MOST_SHAPES_FOR_A_FLOOR:,} shapes."),
     ] = None,
 ) -> Reply:
-    """Score an encoder: probe, finetune, fewshot, partseg, retrieval or projection.
+    """Evaluate a model: probe, finetune, fewshot, partseg, retrieval, projection, score or robustness.
 
     Example: ssl3d evaluate 3fa2 task=probe dataset=modelnet40
     """
@@ -46,7 +46,7 @@ def evaluate(
     document = {"id": record.id, "name": record.name, "path": folder.path, "pictures": pictures, **result}
     shown = [
         f"Evaluation {record.id} ({record.name}) is done: {folder.path}",
-        _score_table(result),
+        *([_score_table(result)] if result["metrics"] else []),
         f"Data: {record.identity['dataset']}, version {record.identity['fingerprint']}",
         *result.get("notes", []),
         *(f"Picture: {picture}" for picture in pictures),

@@ -7,7 +7,13 @@ Planning must stay quick, so the tasks import scikit-learn, UMAP and Matplotlib 
 """
 
 from ssl3d.evaluation.evaluating import evaluate, rescore
-from ssl3d.evaluation.records import plan_evaluation, plan_model_evaluation, task_settings, trains
+from ssl3d.evaluation.records import (
+    plan_evaluation,
+    plan_model_evaluation,
+    task_settings,
+    training_of,
+    trains,
+)
 from ssl3d.evaluation.task import Evaluation, Task
 from ssl3d.evaluation.tasks import TASKS
 
@@ -20,5 +26,6 @@ __all__ = [
     "plan_model_evaluation",
     "rescore",
     "task_settings",
+    "training_of",
     "trains",
 ]

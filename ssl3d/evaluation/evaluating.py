@@ -4,15 +4,18 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
-from ssl3d.core.errors import BadInput, WorkFailed
+from ssl3d.core.errors import BadInput, Busy, WorkFailed
+from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe
 from ssl3d.evaluation.baselines import score_surfels, score_twin
 from ssl3d.evaluation.leaks import seen_shapes
-from ssl3d.evaluation.records import is_current, revisions_of, task_of
+from ssl3d.evaluation.records import is_current, revisions_of, task_of, training_of
+from ssl3d.evaluation.score import Score, version_of
 from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.features.store import forget_features
@@ -41,6 +44,8 @@ def evaluate(
     if model and not run_of(workspace, model):
         pretrain(workspace, plan_given(workspace, model, {})[1])
     planned = _open(workspace, record)
+    if training := _training(planned, record):
+        _await(workspace, training)
     if isinstance(planned.task, TrainingTask):
         planned.task.train.check_ranks(planned.world.size)
 
@@ -103,6 +108,37 @@ def _open(workspace: Workspace, record: Record) -> Evaluation:
     return Evaluation(task, model, data.name, workspace, Folder.of(workspace, record), world)
 
 
+def _training(evaluation: Evaluation, record: Record) -> Record | None:
+    """Return the evaluation that `after` names, if it is still the one that `record` was planned with."""
+    workspace = evaluation.workspace
+    training = training_of(workspace, Folder(workspace.runs / str(record.run)).record(), record)
+    if training and record.settings["network"]["version"] != version_of(training):
+        raise BadInput(f"The data or code of {training.name} has changed since it was planned. Launch again.")
+    return training
+
+
+def _await(workspace: Workspace, training: Record) -> None:
+    """Do the `training`, unless it is done or another process does it meanwhile."""
+    while True:
+        try:
+            evaluate(workspace, training)
+            return
+        except Busy as error:
+            log.info("%s Waiting for it.", error)
+        while Folder.of(workspace, training).writer():
+            heartbeat.progress()
+            time.sleep(1)
+
+
+def _score_network(evaluation: Evaluation, record: Record) -> Result:
+    if not (training := _training(evaluation, record)):
+        return evaluation.task.run(evaluation)
+    network = open_model(Folder.of(evaluation.workspace, training).path, evaluation.workspace)
+    return evaluation.task.run(replace(evaluation, model=network)) | {
+        "networks": {training.id: network.sha256}
+    }
+
+
 def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result, ShapeFile]:
     task, world, workspace = evaluation.task, evaluation.world, evaluation.workspace
     run = Folder(workspace.runs / str(record.run)).record()
@@ -110,6 +146,8 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
     notes: list[str] = []
     if isinstance(task, TrainingTask):
         result = task.run(evaluation)
+    elif isinstance(task, Score):
+        result = world.on_main(lambda: _score_network(evaluation, record))
     else:
         result = world.on_main(lambda: task.run(evaluation))
         if is_pretrained(run):

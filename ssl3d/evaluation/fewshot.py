@@ -1,4 +1,4 @@
-"""Few-shot classification: a full fine-tuning on each of ten small episodes (Oyarzun, 2024)."""
+"""Few-shot classification: a fine-tuning on each of ten small episodes (Oyarzun, 2024)."""
 
 import shutil
 from dataclasses import replace
@@ -12,12 +12,10 @@ from pydantic import Field, PositiveInt
 from ssl3d.core.settings import derive_seed
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo
-from ssl3d.evaluation.finetune import RECIPE, Classification
+from ssl3d.evaluation.finetune import RECIPE, ClassifierTask
 from ssl3d.evaluation.leaks import shape_keys
 from ssl3d.evaluation.task import Describe, Evaluation, Result, Task
-from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.features.shapes import Shapes
-from ssl3d.models.networks import Classifier
 from ssl3d.runs import Folder
 from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable
@@ -28,7 +26,7 @@ Episode = tuple[Shapes, Shapes]
 _PUBLISHED_QUERIES = 20
 
 
-class FewShot(TrainingTask):
+class FewShot(ClassifierTask):
     ways: int = Field(5, ge=2)
     shots: PositiveInt = 10
     queries: PositiveInt = _PUBLISHED_QUERIES
@@ -115,14 +113,15 @@ class FewShot(TrainingTask):
             )
         seed = derive_seed(evaluation.seed, fold)
         torch.manual_seed(seed)
-        classifier = Classifier(evaluation.model.encoder(), self.ways)
+        objective = self.objective(evaluation, self.ways)
         view, device = evaluation.view, evaluation.world.device
         clouds = support.clouds(replace(view, points=evaluation.dataset.info.points), device)
         shapes = {"points": torch.cat(list(clouds)), "label": torch.from_numpy(support.labels)}
-        self.fit(evaluation, Classification(classifier, evaluation.points, self.rotate), shapes, folder, seed)
+        self.fit(evaluation, objective, shapes, folder, seed)
 
         def score() -> Result:
-            guesses = classifier.eval().outputs(torch.cat(list(queries.clouds(view, device)))).argmax(1)
+            clouds = torch.cat(list(queries.clouds(view, device)))
+            guesses = objective.classifier.eval().outputs(clouds).argmax(1)
             hits = guesses.numpy() == queries.labels
             result = {"metrics": {"accuracy": float(hits.mean())}, "hits": hits.tolist()}
             folder.write("result", result)

@@ -1,6 +1,6 @@
 """The charts of the tasks. Class names are users' text, so they are never parsed as mathematics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,16 @@ def draw_confusion(confusion: np.ndarray, classes: Sequence[str], path: Path) ->
         names = [name[:_LONGEST_NAME] for name in classes]
         axes.set_xticks(range(len(names)), names, fontsize=8, parse_math=False, rotation=90)
         axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+    save_figure(figure, path)
+
+
+def draw_robustness(clean: float, curves: Mapping[str, Sequence[float]], metric: str, path: Path) -> None:
+    """Draw each corruption's score against its strength, from the `clean` score at 0."""
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="strength", ylabel=f"{metric} (%)")
+    for kind, scores in curves.items():
+        axes.plot(100 * np.array([clean, *scores]), marker="o", label=kind)
+    figure.legend(loc="outside right upper", frameon=False)
     save_figure(figure, path)
 
 

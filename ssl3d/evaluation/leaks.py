@@ -13,6 +13,7 @@ from ssl3d.core.files import atomically
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Dataset, DatasetInfo, describe, open_dataset
+from ssl3d.features.shapes import Shapes
 from ssl3d.runs import Record
 from ssl3d.training.run_settings import CONTROL
 
@@ -40,13 +41,31 @@ def seen_shapes(
         if generator != dataset.info.origin.get("generator"):
             continue
         if generator:  # A generated train split is the start of every larger one, and no test split is in it.
-            seen |= (splits[0] == "train") & (rows < member.splits["train"])
+            seen |= (splits[0] == "train") & (
+                rows < min(member.splits["train"], dataset.info.splits["train"])
+            )
             continue
         tested = np.concatenate([shape_keys(workspace, dataset, split) for split in splits])
         trained = shape_keys(workspace, open_dataset(workspace, member.name), "train")
         _require_ids(dataset.info, tested, member, trained)
         seen |= _shared(tested, trained)[rows]
     return seen
+
+
+def shared_shapes(workspace: Workspace, tested: Shapes, trained: Shapes) -> np.ndarray:
+    """Tell which `tested` shapes are among the `trained`, which may be of another dataset."""
+
+    def places(shapes: Shapes) -> np.ndarray:
+        sizes = shapes.dataset.info.splits
+        starts = dict(zip(sorted(sizes), np.cumsum([0, *map(sizes.get, sorted(sizes))]), strict=False))
+        return np.concatenate([starts[x] + np.arange(sizes[x]) for x in shapes.splits])[shapes.rows]
+
+    def keys(shapes: Shapes) -> np.ndarray:
+        return np.concatenate([shape_keys(workspace, shapes.dataset, x) for x in shapes.splits])[shapes.rows]
+
+    if tested.dataset.info.fingerprint == trained.dataset.info.fingerprint:
+        return np.isin(places(tested), places(trained))
+    return _shared(keys(tested), keys(trained))
 
 
 def shape_keys(workspace: Workspace, dataset: Dataset, split: str) -> np.ndarray:

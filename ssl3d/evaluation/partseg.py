@@ -3,10 +3,8 @@
 As in Ilas, the network is not told the category. That only restricts the parts that it may choose.
 """
 
-import re
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt
@@ -14,17 +12,16 @@ from pydantic import Field, NonNegativeInt
 from ssl3d.data import Batch, DatasetInfo
 from ssl3d.encoders import Encoder
 from ssl3d.encoders.channels import signed_colors
-from ssl3d.evaluation.metrics import part_overlaps, shape_ious
 from ssl3d.evaluation.protocol_task import ProtocolTask
+from ssl3d.evaluation.scorers import UNLABELLED, SegmenterScorer, follows_shapenetpart
 from ssl3d.evaluation.task import Evaluation, Result
-from ssl3d.features.shapes import Shapes, stratified
+from ssl3d.features.shapes import Shapes
 from ssl3d.geometry import Rotation
 from ssl3d.layers import micro_batch_sum
 from ssl3d.models import Model, ModelCard, open_model, save_model
-from ssl3d.models.networks import CLOUDS_AT_ONCE, PointLabeller, best_part, part_count, trained
+from ssl3d.models.networks import PointLabeller, part_count
 from ssl3d.pretexts import Objective, Scalars, augment
 from ssl3d.pretexts.base import orientation_card
-from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable
 
 _OYARZUN = {"epochs": 300, "batch_size": 16, "lr": 2e-4, "warmup": 10 / 300, "clip": 10.0}
@@ -39,8 +36,6 @@ _ILAS = {
     "weight_decay": 1e-4,
 }
 _DECODER_WIDTH = 128
-_MOST_PICTURES = 8
-_UNLABELLED = -1
 
 
 class Segmentation(Objective):
@@ -77,8 +72,8 @@ class Segmentation(Objective):
         points, parts = views["points"], views["parts"].long().flatten()
         encoding = self.segmenter.encoder(points)
         logits = self.segmenter.head(self.segmenter.decoder(points, encoding)).flatten(0, 1)
-        summed = F.cross_entropy(logits.float(), parts, ignore_index=_UNLABELLED, reduction="sum")
-        counts = (parts != _UNLABELLED).sum(), (logits.argmax(1) == parts).sum()
+        summed = F.cross_entropy(logits.float(), parts, ignore_index=UNLABELLED, reduction="sum")
+        counts = (parts != UNLABELLED).sum(), (logits.argmax(1) == parts).sum()
         summed, labelled, hits = micro_batch_sum(torch.stack([summed, *counts]))
         labelled = labelled.clamp(min=1)
         scalars = {"loss": summed / labelled + encoding.penalty, "train_accuracy": hits / labelled}
@@ -115,25 +110,25 @@ class PartSegmentation(ProtocolTask):
         return frozenset({"points", "parts", "colors"} if self.multitask else {"points", "parts"})
 
     def revisions(self, data: DatasetInfo) -> list[str]:
-        return super().revisions(data) + ["accumulated-iou"] * (not _follows_shapenetpart(data))
+        return super().revisions(data) + ["accumulated-iou"] * (not follows_shapenetpart(data))
 
     def run(self, evaluation: Evaluation) -> Result:
         train, test = evaluation.taught_shapes(fewest_classes=1)
         train = train.fraction(self.labels, "labels")
         if not evaluation.world.on_main(evaluation.folder.model.exists):
             self._learn(evaluation, train)
-        return evaluation.world.on_main(lambda: self._score(evaluation, test)) | {"train_shapes": len(train)}
-
-    def _read(self, evaluation: Evaluation, shapes: Shapes, points: int) -> Batch:
-        batch = shapes.read(self.fields | evaluation.view.fields, points)
-        if self.unlabelled is not None:
-            batch["parts"][batch["parts"] == self.unlabelled] = _UNLABELLED
-        return batch
+        return self.concluded(
+            evaluation,
+            train,
+            lambda: SegmenterScorer(
+                evaluation, open_model(evaluation.folder.model), test, self.unlabelled
+            ).result(),
+        )
 
     def _class_parts(self, evaluation: Evaluation) -> list[list[int]]:
         """Return the parts that each category may be given, and refuse data that leaves nothing to choose."""
         listed = evaluation.dataset.info.class_parts or _parts_seen(evaluation)
-        class_parts = [[part for part in own if part not in (_UNLABELLED, self.unlabelled)] for own in listed]
+        class_parts = [[part for part in own if part not in (UNLABELLED, self.unlabelled)] for own in listed]
         if max(map(len, class_parts)) < 2:
             raise NotApplicable(
                 f"No category of '{self.dataset}' has two parts, so there is nothing to segment. "
@@ -148,7 +143,9 @@ class PartSegmentation(ProtocolTask):
         segmenter = _on_pretrained_decoder(evaluation.model, encoder, part_count(class_parts))
         colorizer = _on_pretrained_decoder(evaluation.model, encoder, 3) if self.multitask else None
         # Each step draws from twice the points that it needs, which bounds memory on dense datasets.
-        shapes = self._read(evaluation, train, 2 * evaluation.points)
+        shapes = train.read(self.fields | evaluation.view.fields, 2 * evaluation.points)
+        if self.unlabelled is not None:
+            shapes["parts"][shapes["parts"] == self.unlabelled] = UNLABELLED
         self.fit(
             evaluation,
             Segmentation(segmenter, colorizer, evaluation.points, self.rotate),
@@ -159,40 +156,11 @@ class PartSegmentation(ProtocolTask):
 
         head = {"kind": "segmenter", "decoder_width": segmenter.decoder.width}
         head |= {"classes": evaluation.classes, "class_parts": class_parts, **evaluation.dataset.info.cut}
-        head |= orientation_card(self.rotate)
+        head |= orientation_card(self.rotate) | self.provenance(evaluation) | {"unlabelled": self.unlabelled}
         card = ModelCard(evaluation.model.card.encoder, evaluation.points, head, evaluation.dataset.info.up)
         evaluation.world.on_main(
             lambda: save_model(evaluation.folder.model, card, dict(segmenter.named_children()))
         )
-
-    def _score(self, evaluation: Evaluation, test: Shapes) -> Result:
-        shapes = self._read(evaluation, test, evaluation.points)
-        if not (has_labels := (shapes["parts"] != _UNLABELLED).any(1)).any():
-            raise NotApplicable(f"No {self.split} shape of '{self.dataset}' has a labelled point to score.")
-        test, shapes = test.pick(has_labels.numpy()), {field: x[has_labels] for field, x in shapes.items()}
-        model = open_model(evaluation.folder.model)
-        own_parts = [model.card.head["class_parts"][label] for label in test.labels]
-        segmenter = trained(model).to(evaluation.world.device)
-        clouds = segmenter.encoder.channels.join(shapes)
-        logits = (row for block in clouds.split(CLOUDS_AT_ONCE) for row in segmenter.outputs(block))
-        guesses = np.stack([best_part(row, own) for row, own in zip(logits, own_parts, strict=True)])
-        _draw_parts(evaluation, test, shapes, guesses)
-
-        truth = shapes["parts"].numpy()
-        overlaps = part_overlaps(guesses, truth, max(part_count(own_parts), int(truth.max()) + 1))
-        is_conventional = _follows_shapenetpart(evaluation.dataset.info)
-        ious = shape_ious(overlaps, own_parts if is_conventional else None)
-        labelled = (truth != _UNLABELLED).sum(1, keepdims=True)
-        scores = {
-            "point_accuracy": ShapeScores(overlaps.earned.sum(1, keepdims=True), labelled),
-            "instance_miou": ShapeScores.of(ious),
-            "class_miou": ShapeScores.of(ious, test.labels),
-        }
-        result = evaluation.result(test, scores if is_conventional else {"miou": overlaps} | scores)
-        if not is_conventional:
-            both, either = overlaps.earned.sum(0), overlaps.possible.sum(0)
-            result["metrics"] |= {f"iou_{x}": float(both[x] / either[x]) for x in np.flatnonzero(either)}
-        return _with_categories(result, evaluation.classes, test.labels, ious)
 
 
 def _on_pretrained_decoder(model: Model, encoder: Encoder, outputs: int) -> PointLabeller:
@@ -213,29 +181,3 @@ def _parts_seen(evaluation: Evaluation) -> list[list[int]]:
     for label, parts in zip(train.labels, clouds, strict=True):
         seen[label].update(parts.unique().tolist())
     return [sorted(parts) for parts in seen]
-
-
-def _follows_shapenetpart(data: DatasetInfo) -> bool:
-    return data.comes_from("ShapeNetPart", "DensePoint") or "generator" in data.origin
-
-
-def _draw_parts(evaluation: Evaluation, test: Shapes, shapes: Batch, guesses: np.ndarray) -> None:
-    from ssl3d.core.pictures import Panel, draw_clouds
-
-    shown, classes = stratified(test.labels, _MOST_PICTURES, "pictures"), evaluation.classes
-    rows = [
-        [Panel(f"{classes[test.labels[i]]}: {title}", shapes["points"][i].float(), parts[i]) for i in shown]
-        for title, parts in (("true", shapes["parts"].numpy()), ("predicted", guesses))
-    ]
-    draw_clouds(rows, evaluation.folder.pictures / "parts.png")
-
-
-def _with_categories(result: Result, classes: list[str], labels: np.ndarray, ious: np.ndarray) -> Result:
-    """Add the mean IoU of each category that has test shapes."""
-    result["categories"] = {}
-    for label in np.unique(labels):
-        name, own = classes[label], ious[labels == label]
-        metric = f"miou_{name}" if re.fullmatch(r"[\w-]{1,60}", name) else f"miou.{label}"
-        result["metrics"][metric] = float(own.mean())
-        result["categories"][name] = {"miou": float(own.mean()), "shapes": len(own)}
-    return result

@@ -12,6 +12,7 @@ from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.encoders import ENCODERS, Channels, EncoderSettings
+from ssl3d.evaluation.score import Score
 from ssl3d.evaluation.task import USUAL_POINTS, Describe, Task
 from ssl3d.evaluation.tasks import TASKS
 from ssl3d.evaluation.training_task import TrainingTask
@@ -36,7 +37,7 @@ def plan_evaluation(
 
     It raises `NotApplicable`, and `NotPacked` once all that can be checked without the data is sound.
     """
-    planned = _plan(workspace, run.settings, values, describe)
+    planned = _plan(workspace, run, values, describe)
     trained_with = run.identity.get("encoder", {})
     code = planned.identity["encoder"]
     if trained_with and code != {key: trained_with[key] for key in code if key in trained_with}:
@@ -72,7 +73,18 @@ def revisions_of(task: Task, data: DatasetInfo) -> list[str]:
 
 
 def trains(record: Record) -> bool:
-    return isinstance(task_of(record), TrainingTask)
+    """Tell whether the evaluation trains a network, or needs another that does."""
+    return isinstance(task_of(record), TrainingTask) or bool(record.settings.get("after"))
+
+
+def training_of(
+    workspace: Workspace, run: Record, record: Record, describe: Describe = describe
+) -> Record | None:
+    """Return the run's evaluation that trains the network which `record` scores, if it names one."""
+    task = task_of(record)
+    if not (isinstance(task, Score) and task.training):
+        return None
+    return plan_evaluation(workspace, run, task.training, describe, record.settings.get("snapshot"))
 
 
 def task_settings(name: str) -> set[str]:
@@ -81,11 +93,9 @@ def task_settings(name: str) -> set[str]:
     return {*kind.model_fields, *kind.dotted_keys()} - {"name"}
 
 
-def _plan(
-    workspace: Workspace, run: Mapping[str, Any], values: Mapping[str, Any], describe: Describe
-) -> Record:
+def _plan(workspace: Workspace, record: Record, values: Mapping[str, Any], describe: Describe) -> Record:
     """Return a record whose id hashes the task and the data, and does not hash the model yet."""
-    text = _as_text(values)
+    run, text = record.settings, _as_text(values)
     task = _read(text)
     try:
         data = task.source(workspace, describe)
@@ -97,6 +107,8 @@ def _plan(
             f"'{task.dataset}' is endless or mixed. Evaluate on one dataset, such as composite-10k."
         )
     defaults = task.defaults(data)
+    if isinstance(task, Score):
+        defaults |= task.settled(workspace, record, describe, lambda x: _plan(workspace, record, x, describe))
     text = _as_text({**values, **{key: x for key, x in defaults.items() if getattr(task, key) is None}})
     task = _read(text)
     _check_fields(task, run, data.fields)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -38,8 +38,11 @@ class Task(Component):
     dataset: str
     limit: int | None = Field(None, ge=2)
     """The most shapes to take from each split."""
-    split: Literal["test", "validation"] = "test"
-    """With `validation`, a fifth of the training shapes stands in for the test split, which is not read."""
+    split: Literal["test", "validation", "all"] = "test"
+    """With `validation`, a fifth of the training shapes stands in for the test split, which is not read.
+
+    With `all`, training takes every shape and gives no score, and `score` scores every shape.
+    """
     points: PositiveInt | None = None
     """By default the protocol's number. A model that was pretrained on smaller clouds keeps its own."""
     seed: NonNegativeInt | None = None
@@ -48,6 +51,15 @@ class Task(Component):
     """Turn training and test shapes at random: about the `up` axis, or to `any` orientation."""
     test_rotate: Rotation | None = None
     """Turn the test shapes otherwise than the training shapes."""
+
+    takes_all_shapes: ClassVar[bool] = False
+    """Whether `split=all` has a meaning for it."""
+
+    @model_validator(mode="after")
+    def _has_its_split(self) -> Self:
+        if self.split == "all" and not self.takes_all_shapes:
+            raise ValueError(f"{self.name} gives only a score, which needs test shapes. Leave out split=all")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -92,6 +104,9 @@ class Task(Component):
         """Refuse a dataset whose manifest shows that the task cannot work."""
         if lacking := self.splits - data.splits.keys():
             remedy = "Set split=validation" if "train" in data.splits else "Choose another dataset"
+            remedy += ", or split=all for a model without a score" * (
+                "train" in data.splits and self.takes_all_shapes
+            )
             raise NotApplicable(f"'{data.name}' has no {min(lacking)} split for {self.name}. {remedy}.")
         if "label" in self.fields and len(data.classes) < 2:
             raise NotApplicable(
@@ -100,7 +115,9 @@ class Task(Component):
 
     def keeps_few_classes(self, data: DatasetInfo) -> bool:
         """Tell whether the limit is too low to give every class a shape to learn from and one to test on."""
-        return self.limit is not None and self.limit < len(data.classes) * (1 if self.split == "test" else 2)
+        return self.limit is not None and self.limit < len(data.classes) * (
+            2 if self.split == "validation" else 1
+        )
 
     def revisions(self, data: DatasetInfo) -> list[str]:
         """Name the changes since 0.1.0 that alter the result on `data`. They enter the evaluation's id."""
@@ -126,7 +143,7 @@ def _word(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return key if value else f"no_{key}"
     if isinstance(value, str):
-        return f"{key}_{value}" if key.endswith("rotate") else value
+        return f"{key}_{value}" if key.endswith(("rotate", "augment")) else value
     if key == "labels":
         return f"{100 * value:.10g}pct"
     return f"{key}{value:.15g}".replace("+", "")
@@ -144,6 +161,8 @@ class Evaluation:
     world: World
     is_baseline: bool = False
     """Whether the model is a twin or `surfels`, of which only the scores are wanted."""
+    set_aside: Shapes | None = None
+    """Test shapes that the task leaves out for a reason that it notes itself."""
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -194,12 +213,16 @@ class Evaluation:
         return replace(shapes, rotate=self.task.test_rotate or self.task.rotate)
 
     def training_shapes(self) -> Shapes:
+        if self.task.split == "all":
+            return self.shapes("train", "val", "test")
         known = self.shapes("train", "val")
         return known if self.task.split == "test" else known.fraction(1 - _HELD_OUT, "validation")
 
     def test_shapes(self) -> Shapes:
-        if self.task.split == "test":
-            return self.as_tested(self.shapes("test"))
+        if self.task.split != "validation":
+            return self.as_tested(
+                self.shapes("test") if self.task.split == "test" else self.training_shapes()
+            )
         held_out = self.shapes("train", "val").without(self.training_shapes())
         if not held_out:
             raise NotApplicable(
@@ -223,7 +246,8 @@ class Evaluation:
     def result(self, test: Shapes, scores: Mapping[str, ShapeScores]) -> Result:
         """Return the result for `scores` on `test`. It notes the test shapes that were left out."""
         result: Result = {"metrics": means(scores), "test_shapes": len(test)}
-        if left_out := self.test_shapes().without(test):
+        left_out = self.test_shapes().without(test)
+        if left_out := left_out.without(self.set_aside) if self.set_aside else left_out:
             names = ", ".join(self.classes[label] for label in np.unique(left_out.labels)[:5])
             result["notes"] = [
                 f"Left out {counted(len(left_out), 'test shape')} without a label that training taught, "

@@ -7,6 +7,8 @@ from ssl3d.evaluation.partseg import PartSegmentation
 from ssl3d.evaluation.probe import Probe
 from ssl3d.evaluation.projection import Projection
 from ssl3d.evaluation.retrieval import Retrieval
+from ssl3d.evaluation.robustness import Robustness
+from ssl3d.evaluation.score import Score
 from ssl3d.evaluation.task import Task
 
 TASKS: Registry[Task] = Registry("task")
@@ -16,3 +18,5 @@ TASKS.add("fewshot", FewShot)
 TASKS.add("partseg", PartSegmentation)
 TASKS.add("retrieval", Retrieval)
 TASKS.add("projection", Projection)
+TASKS.add("score", Score)
+TASKS.add("robustness", Robustness)

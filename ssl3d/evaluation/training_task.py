@@ -1,6 +1,7 @@
 """What the tasks that train share: a recipe, and the way into the one loop."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import model_validator
@@ -25,11 +26,15 @@ class TrainingTask(Task):
     def recipe(cls, protocol: str) -> dict[str, Any]:
         """Return the `train` settings. `protocol` is that of a `ProtocolTask`, and else `standard`."""
 
+    @classmethod
+    def recipe_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the recipe under the user's other `values`."""
+        return cls.recipe(values.get("protocol") or "standard")
+
     @model_validator(mode="before")
     @classmethod
     def _over_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
-        recipe = cls.recipe(values.get("protocol") or "standard")
-        return {**values, "train": TrainSettings.from_recipe(recipe, values.get("train", {}))}
+        return {**values, "train": TrainSettings.from_recipe(cls.recipe_for(values), values.get("train", {}))}
 
     def identity(self) -> dict[str, Any]:
         # Epochs become steps only when the shapes have been chosen, which planning does not wait for.

@@ -30,10 +30,11 @@ class TaskNetwork(nn.Module):
 class Classifier(TaskNetwork):
     """It maps clouds (B, N, C) to logits (B, classes)."""
 
-    def __init__(self, encoder: Encoder, classes: int) -> None:
+    def __init__(self, encoder: Encoder, classes: int, linear: bool = False) -> None:
         super().__init__()
         self.encoder = encoder
-        self.head = nn.Sequential(*mlp(encoder.pooled_width, 256, 256, dropout=0.5), Linear(256, classes))
+        widths = [encoder.pooled_width] if linear else [encoder.pooled_width, 256, 256]
+        self.head = nn.Sequential(*mlp(*widths, dropout=0.5), Linear(widths[-1], classes))
 
     def forward(self, clouds: Tensor) -> tuple[Tensor, Tensor | float]:
         encoding = self.encoder(clouds)
@@ -61,7 +62,9 @@ def trained(model: Model) -> TaskNetwork:
     with torch.random.fork_rng(devices=[]):
         match head.get("kind"):
             case "classifier":
-                network = Classifier(build_encoder(model.card.encoder), len(head["classes"]))
+                network = Classifier(
+                    build_encoder(model.card.encoder), len(head["classes"]), head.get("linear", False)
+                )
             case "segmenter":
                 network = PointLabeller(
                     build_encoder(model.card.encoder), head["decoder_width"], part_count(head["class_parts"])

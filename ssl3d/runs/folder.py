@@ -141,7 +141,12 @@ class Folder:
         with suppress(OSError, ValueError, KeyError, TypeError):  # Scores outlast a model that was deleted.
             run = Folder(self.path.parents[1])
             model = run.snapshot(result["snapshot"]) if "snapshot" in result else run.model
-            return result["weights_sha256"] != json.loads((model / "model.json").read_bytes())["sha256"]
+            scored = {model: result["weights_sha256"]}
+            # `score` and `robustness` also rest on the network of the evaluation that they come after.
+            scored |= {Folder(self.path.parent / id).model: x for id, x in result.get("networks", {}).items()}
+            return any(
+                x != json.loads((path / "model.json").read_bytes())["sha256"] for path, x in scored.items()
+            )
         return False
 
     def state(self) -> State:

@@ -59,8 +59,8 @@ class Outcome:
 
     @property
     def is_frozen(self) -> bool:
-        """Whether this evaluation leaves the encoder's weights as they are."""
-        return "train" not in self.record.settings
+        """Whether this evaluation scores the encoder's features, and no network that was trained on it."""
+        return self.record.settings.keys().isdisjoint({"train", "after"})
 
 
 @contextmanager

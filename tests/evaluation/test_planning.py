@@ -101,7 +101,7 @@ def test_bad_input_is_refused_before_any_work(plan, workspace, values, error, me
 
 
 def test_a_grid_can_ask_about_tasks(plan):
-    training = {name for name in TASKS if trains(plan({"task": name}))}
+    training = {name for name in TASKS if "after" not in task_settings(name) and trains(plan({"task": name}))}
     assert training == {"finetune", "fewshot", "partseg"}
     assert training == {name for name in TASKS if "train.steps" in task_settings(name)}
     assert all("limit" in task_settings(name) for name in TASKS)

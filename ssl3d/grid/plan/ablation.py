@@ -19,7 +19,7 @@ from ssl3d.runs.naming import AXES, Values, varying_keys
 
 MOST_RUNS, MOST_EVALUATIONS = 10_000, 200
 _PATHS = "model", "init", "engine.config", "then.engine.config"
-_BUDGETS = {"train.steps", "train.epochs"}
+_BUDGETS = {"train.steps", "train.epochs", "after.train.steps", "after.train.epochs"}
 
 
 @dataclass(frozen=True)
@@ -249,6 +249,11 @@ def _evaluations(entries: list[Values], for_all: list[Values]) -> list[Values]:
         for task in _axes([{"task": None}, entry, *for_all])["task"]:
             keys = known.get(str(task), set())
             fitting = [{key: value for key, value in layer.items() if key in keys} for layer in for_all]
+            if after := known.get(str(entry.get("after.task", entry.get("after")))):
+                inner = after - keys | {"limit"}  # So it is the evaluation that an entry of its own would be.
+                fitting += [
+                    {f"after.{key}": x for key, x in layer.items() if key in inner} for layer in for_all
+                ]
             grids.append([entry, *fitting, {"task": task}])
     _check_size("evaluations of a run", sum(map(_size, grids)), MOST_EVALUATIONS)
     return [values for layers in grids for values in _span(layers)]

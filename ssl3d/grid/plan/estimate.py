@@ -12,6 +12,7 @@ from ssl3d.data import DatasetInfo, NotPacked
 from ssl3d.data.shards import SHARD_CLOUDS
 from ssl3d.evaluation.fewshot import FewShot
 from ssl3d.evaluation.records import task_of
+from ssl3d.evaluation.score import Score
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.plan.operations import Network, count_operations
@@ -170,6 +171,8 @@ def _evaluation(plan: Plan, record: Record, of: Network, models: int, encoded: s
     data = task.source(plan.workspace, plan.describe)
     sizes = {split: min(count, task.limit or count) for split, count in data.splits.items()}
     network = of.with_head(task.points, per_point="parts" in task.fields)
+    if isinstance(task, Score):
+        return _Work(network, 0, 0, 0, _FILES_OF_EVALUATION + 1)
     if not isinstance(task, TrainingTask):
         stores = 0 if task.dataset in encoded else models
         encoded.add(task.dataset)

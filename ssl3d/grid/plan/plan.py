@@ -9,7 +9,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.settings import NotAList, Settings, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
-from ssl3d.evaluation import plan_evaluation
+from ssl3d.evaluation import plan_evaluation, training_of
 from ssl3d.grid.plan.ablation import Ablation, Combination
 from ssl3d.runs import Record
 from ssl3d.runs.ablations import ListedEvaluation, ListedRun, Listing
@@ -68,6 +68,9 @@ class Plan:
 
     def add_evaluation(self, evaluation: Record) -> None:
         if evaluation.id not in self.records:
+            run = self.records[str(evaluation.run)]
+            if training := training_of(self.workspace, run, evaluation, self.describe):
+                self.add_evaluation(training)
             self.records[evaluation.id] = evaluation
             listed = ListedEvaluation(id=evaluation.id, name=evaluation.name)
             self.runs[str(evaluation.run)].evaluations.append(listed)

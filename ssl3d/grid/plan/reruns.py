@@ -31,11 +31,13 @@ def select_reruns(plan: Plan) -> Reruns:
     earlier = {run.id: run for run in earlier_listing(plan).runs}
     # A control that `--only` has left out is in the plan merely to stand beside its run.
     controls = {combination.network for combination in ablation.combinations if is_control(combination)}
+    tasks = {values["task"] for combination in ablation.combinations for values in combination.evaluations}
     reruns = Reruns(set(), {})
     for run in plan.runs.values():
         if run.is_control and (run.axes["encoder"], str(run.axes["seed"])) not in controls:
             continue
-        for id in run.ids[1:] if ablation.selects_tasks else run.ids:
+        selected = [id for id in run.ids[1:] if plan.records[id].settings["task"] in tasks]
+        for id in selected if ablation.selects_tasks else run.ids:
             if others := [name for name in studies.get(id, []) if name != ablation.name]:
                 reruns.spared[id] = others
             else:
