@@ -1,5 +1,6 @@
 """`ssl3d embed`, `ssl3d search` and `ssl3d predict`"""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -107,23 +108,16 @@ def predict(
     skip_bad: SkipBad = False,
 ) -> Reply:
     """Classify, segment or colorize shapes."""
-    from ssl3d.inference.inputs import Inputs, up_axis
     from ssl3d.inference.prediction import Predictor
     from ssl3d.inference.writing import write_labels, write_shapes
     from ssl3d.models import open_model
 
     keep_freed_memory()
     predictor = Predictor(open_model(model, workspace), category)
-    up = up_axis(up, predictor.up)
-    if predictor.kind == "classifier":
-        rows = write_labels(
-            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out], columns), out
-        )
-    else:
-        out = out or Path("predictions")
-        rows = write_shapes(
-            predictor, Inputs(shapes, predictor.view, up, skip_bad, [workspace.root, out], columns), out
-        )
+    write: Callable = write_labels
+    if predictor.kind != "classifier":
+        write, out = write_shapes, out or Path("predictions")
+    rows = write(predictor, predictor.inputs(shapes, up, skip_bad, [workspace.root, out], columns), out)
     cells = ([row["name"], row["label"], row["confidence"] and f"{row['confidence']:.2f}"] for row in rows)
     shown = [] if predictor.kind == "colorizer" else [table(["shape", "class", "confidence"], cells)]
     document = {"kind": predictor.kind, "predictions": rows, "path": out and out.resolve()}

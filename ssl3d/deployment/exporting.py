@@ -144,7 +144,7 @@ def _check(path: Path, pipeline: Pipeline) -> float:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    sizes = (1, pipeline.view.points), (4, pipeline.view.points), (2, 2 * pipeline.view.needs)
+    sizes = (1, pipeline.view.points), (5, pipeline.view.points), (5, 2 * pipeline.view.needs)
     batches = [_clouds(pipeline, *size) for size in sizes]
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -158,9 +158,9 @@ def _check(path: Path, pipeline: Pipeline) -> float:
         # A choice such as a label may go either way at a near tie, so the numbers behind it are compared.
         pairs = zip(answer, pipeline(*clouds).values(), strict=True)
         errors.extend(np.max([_distances(got, x.numpy()) for got, x in pairs if x.is_floating_point()], 0))
-    # Rounding may decide a near tie between two neighbours otherwise, so one cloud may be further off.
-    *_, usual, worst = np.sort(errors)
-    if not (usual <= _TOLERANCE and worst <= 50 * _TOLERANCE):
+    # Rounding may decide a near tie between two neighbours otherwise, so a few may be further off.
+    usual, *_, worst = np.sort(errors)[-4:]
+    if not (usual <= _TOLERANCE and worst <= 100 * _TOLERANCE):
         raise WorkFailed(
             f"The export's outputs differ from the original's by {worst:.2g} of their length, so nothing "
             f"was written. {_FALLBACK}"

@@ -60,16 +60,15 @@ class Pipeline(nn.Module):
         return {"features": encoding.pooled, **answers}
 
     def _sample(self, points: Tensor) -> Tensor:
-        """Return the rows (B, the model's points) to use. A cloud of just that many stays as it is."""
+        """Return the rows (B, the model's points) to use. A cloud of just that many is used whole."""
         count, places = torch.full((), points.shape[1]), torch.arange(self.view.needs)
         # One point from each of equal stretches is a fair sample, even of a scan in its scanning order.
         starts, ends = ((places + step) * count // self.view.needs for step in (0, 1))
         spread = starts + self.jitter % (ends - starts).clamp_min(1)
         rows = torch.where(count > self.view.needs, spread, places % count).expand(points.shape[0], -1)
-        if not self.view.farthest_of:
-            return rows
-        farthest = rows.gather(1, farthest_points(take(points, rows), self.view.points))
-        return torch.where(count > self.view.points, farthest, rows[:, : self.view.points])
+        if self.view.farthest_of:
+            return rows.gather(1, farthest_points(take(points, rows), self.view.points))
+        return rows
 
     def _segmented(self, logits: Tensor) -> dict[str, Tensor]:
         """Choose the category whose parts the `logits` (B, n, parts) favour, and then among its parts."""

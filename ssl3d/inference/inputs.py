@@ -49,7 +49,10 @@ class Inputs:
         skip_bad: bool = False,
         ignore: Iterable[Path | None] = (),
         columns: str | None = None,
+        as_is: int | None = None,
     ) -> None:
+        """A cloud of exactly `as_is` points is a sample already, and so is neither shuffled nor rounded."""
+        self.as_is = as_is
         check_up(up)
         self.view, self.up, self.skip_bad, self.columns = view, up, skip_bad, columns
         single = isinstance(given, str | os.PathLike) or getattr(given, "ndim", None) == 2
@@ -81,9 +84,14 @@ class Inputs:
         if self.files:
             paths = self.files.values()
             return self._complete(
-                load_clouds(paths, points, self.up, columns=self.columns, skip_bad=self.skip_bad)
+                load_clouds(
+                    paths, points, self.up, columns=self.columns, skip_bad=self.skip_bad, as_is=self.as_is
+                )
             )
-        return ((name, sample_cloud(shape, points, self.up)) for name, shape in self.arrays.items())
+        return (
+            (name, sample_cloud(shape, points, self.up, as_is=self.as_is))
+            for name, shape in self.arrays.items()
+        )
 
     def batches(self) -> Iterator[tuple[list[str], Batch]]:
         """Yield a few names at a time, with the batch that `view.apply` takes."""

@@ -46,10 +46,7 @@ def predict(
     A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
     """
     predictor = Predictor(open_model(model, workspace), category)
-    up = up_axis(up, predictor.up)
-    return list(
-        predictor(Inputs(shapes, predictor.view, up, skip_bad, [Workspace.at(workspace).root], columns))
-    )
+    return list(predictor(predictor.inputs(shapes, up, skip_bad, [Workspace.at(workspace).root], columns)))
 
 
 class Predictor:
@@ -69,6 +66,12 @@ class Predictor:
             )
         if category is not None and category not in self.head["classes"]:
             raise unknown("category", category, self.head["classes"])
+
+    def inputs(
+        self, shapes: Given, up: str | None, skip_bad: bool, ignore: list[Path | None], columns: str | None
+    ) -> Inputs:
+        """A cloud of just the model's number of points is taken as it is, as an ONNX export takes it."""
+        return Inputs(shapes, self.view, up_axis(up, self.up), skip_bad, ignore, columns, self.view.points)
 
     def __call__(self, inputs: Inputs) -> Iterator[Prediction]:
         return self._classify(inputs) if self.kind == "classifier" else self._label_points(inputs)
@@ -103,7 +106,7 @@ class Predictor:
 
         outputs, nearest = list[Tensor](), np.empty(len(shape.points), np.int64)
         for piece, rows in scan_pieces(shape, self.head.get("cube")):
-            cloud = sample_cloud(piece, self.view.needs, inputs.up)
+            cloud = sample_cloud(piece, self.view.needs, inputs.up, as_is=inputs.as_is)
             _, within = KDTree(cloud["points"]).query(
                 into_frame(shape.points[rows], cloud, inputs.up), workers=torch.get_num_threads()
             )

@@ -143,6 +143,20 @@ def test_a_protocol_of_fine_tuning_keeps_its_sampling_and_its_coordinates(tmp_pa
         assert_close(pipeline(given[:, :POINTS])["features"], encoder(given[:, :POINTS]).pooled)
 
 
+@pytest.mark.parametrize(("name", "farthest_of"), [("transformer", None), ("pointnet2", 100)])
+def test_predict_takes_a_ready_sample_as_the_export_does(tmp_path, name, farthest_of):
+    """These networks' answers depend on the points' order."""
+    head = {"kind": "classifier", "classes": list("abc"), "farthest_of": farthest_of}
+    model, given = saved(tmp_path / "model", {"name": name}, head=head), clouds()
+    for row, cloud in enumerate(given):
+        np.save(tmp_path / f"{row}.npy", cloud.numpy())
+    wanted = Pipeline(open_model(model), "y")(given)["probabilities"].amax(1).tolist()
+    for shapes in (given, sorted(tmp_path.glob("*.npy"))):
+        assert [x.confidence for x in ssl3d.predict(model, shapes)] == pytest.approx(wanted, abs=1e-5)
+    shuffled = ssl3d.predict(model, given.flip(1))
+    assert [x.confidence for x in shuffled] != pytest.approx(wanted, abs=1e-5)
+
+
 def test_a_scan_is_sampled_from_end_to_end_without_repeats(models):
     pipeline = Pipeline(open_model(models.encoder), "y")
     for points in (POINTS + 1, 100 * POINTS):
