@@ -74,7 +74,8 @@ def _fingerprint(path: Path) -> str | None:
 
 @torch.no_grad()
 def _traced(pipeline: Pipeline) -> Any:
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnx_ir.passes import common as passes
+    from onnxscript import optimizer
 
     from ssl3d.deployment.searches import OPSET, TRANSLATIONS
 
@@ -91,8 +92,13 @@ def _traced(pipeline: Pipeline) -> Any:
                 output_names=list(outputs),
                 custom_translation_table=TRANSLATIONS,  # type: ignore[arg-type]
                 opset_version=OPSET,
+                # Its rewriting takes a guard such as `+ 1e-8` for `+ 0`, and drops it.
+                optimize=False,
                 verbose=False,
             )
+            assert program is not None
+            optimizer.inline(program.model)
+            optimizer.fold_constants(program.model, onnx_shape_inference=True)
     except Exception as error:  # A plugin can fail in any way, in torch's tracer or in its translator.
         cause: BaseException = error
         while cause.__cause__:
@@ -103,12 +109,12 @@ def _traced(pipeline: Pipeline) -> Any:
             f"values, leave torch, or fix the batch size, as len(x) does and x.shape[0] does not. "
             f"{_FALLBACK} torch says: {reason}"
         ) from error
-    assert program is not None
     names = {}
     for value in program.model.graph.inputs:
         names |= {str(size): name for size, name in zip(value.shape or (), "BN", strict=False)}
     program.rename_axes(names)
-    ClearMetadataAndDocStringPass()(program.model)  # Each node would name the source files, by their paths.
+    passes.RemoveUnusedNodesPass()(program.model)
+    passes.ClearMetadataAndDocStringPass()(program.model)  # Nodes would name the source files' paths.
     return program
 
 

@@ -11,7 +11,9 @@ from onnxscript import opset18 as op
 
 OPSET = 18
 _QUERIES_AT_ONCE = 128
-"""So the distances take memory in proportion to the points, and mostly stay in the cache."""
+"""So few distances mostly stay in the cache."""
+_MOST_BLOCKS = 256
+"""Each block copies the answers so far, which would make the time for a large scan quadratic."""
 
 
 @script()
@@ -40,10 +42,12 @@ def _nearest(queries: FLOAT, points: FLOAT, k: int, floor: float) -> tuple[INT64
     none = op.Concat(op.Shape(points, end=1), [0], count, axis=0)
     index = op.Expand(op.Constant(value_int=0), none)
     distances = op.Expand(op.Constant(value_float=0.0), none)
-    blocks = (op.Gather(op.Shape(queries), 1) + _QUERIES_AT_ONCE - 1) / _QUERIES_AT_ONCE
+    total = op.Gather(op.Shape(queries), 1)
+    size = op.Max(total / _MOST_BLOCKS, _QUERIES_AT_ONCE)
+    blocks = (total + size - 1) / size
     for block in range(blocks):
-        start = op.Reshape(block * _QUERIES_AT_ONCE, [1])
-        some = op.Transpose(op.Slice(columns, start, start + _QUERIES_AT_ONCE, [2]), perm=[0, 2, 1])
+        start = op.Reshape(block * size, [1])
+        some = op.Transpose(op.Slice(columns, start, start + size, [2]), perm=[0, 2, 1])
         if op.Gather(op.Shape(planes), 1) <= 3:
             gaps = op.Unsqueeze(planes, [1]) - op.Unsqueeze(some, [3])
             squares = op.ReduceSum(gaps * gaps, [2], keepdims=0)

@@ -93,3 +93,16 @@ def test_a_plugins_model_names_its_plugin_and_does_not_import_it(cli, tmp_path, 
         open_model(tmp_path / "out")
     assert "users_net" not in sys.modules
     assert json.loads((tmp_path / "out/model.json").read_text())["plugin"] == "users_net"
+
+
+def test_a_snapshot_of_a_later_stage_has_every_stages_data_and_its_own_scores(cli, tmp_path):
+    words = "pretext=mae", "pretext.preset=tiny", "points=64", "train.batch_size=8", "train.steps=2"
+    first = cli("pretrain", *words, "encoder=pointnet-plain", "encoder.preset=tiny", "dataset=simpleshape-20")
+    second = cli(
+        "pretrain", *words, f"init={first['id']}", "dataset=simpleshape-endless", "train.snapshots=2"
+    )
+    cli("evaluate", f"{second['id']}@1", "task=retrieval", "dataset=simpleshape-20")
+    card = card_of(cli, f"{second['id']}@1", tmp_path / "snapshot")
+    assert re.findall(r"by mae \| (\S+) \| Shapes from", card) == ["simpleshape-20", "simpleshape-endless"]
+    assert "| simpleshape-20 | test | retrieval" in card
+    assert "None are on record" in card_of(cli, second["id"], tmp_path / "last")

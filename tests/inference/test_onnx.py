@@ -16,7 +16,7 @@ from ssl3d.encoders import ENCODERS, build_encoder
 from ssl3d.features.preprocessing import Preprocessing
 from ssl3d.geometry import farthest_points, normalise, take
 from ssl3d.models import ModelCard, open_model, save_model
-from ssl3d.models.networks import Classifier
+from ssl3d.models.networks import Classifier, PointLabeller
 
 POINTS = 64
 
@@ -37,7 +37,8 @@ def saved(folder, encoder, points=POINTS, head=None, up="y"):
     """An untrained model with the statistics of some clouds, so that its features tell clouds apart."""
     torch.manual_seed(0)
     settings = ENCODERS.resolve({"preset": "tiny", **encoder})
-    network = Classifier(build_encoder(settings), 3)
+    encoder = build_encoder(settings)
+    network = PointLabeller(encoder, 8, 3) if head and "decoder_width" in head else Classifier(encoder, 3)
     with torch.no_grad():
         for _ in range(20):
             network(clouds(8, POINTS).repeat(1, 1, 4)[..., : settings.channels.width])
@@ -70,12 +71,15 @@ def assert_close(got, wanted, share=1e-4):
 
 @pytest.mark.parametrize("name", ["pointnet2", "dgcnn", "transformer", "pointmlp-elite", "surfels"])
 def test_each_family_gives_its_features_at_any_batch_size(exported, tmp_path, name, capfd):
+    # A decoder on centres interpolates, and divides by distances of 0.
+    head = {"kind": "colorizer", "decoder_width": 8} if name == "transformer" else None
     points = 150  # more than one block of queries
-    model = saved(tmp_path / "model", {"name": name}, points)
+    model = saved(tmp_path / "model", {"name": name}, points, head)
     run, given = exported(model), clouds(5, points)
     wanted = ssl3d.load_encoder(model)(given).pooled.detach()
     assert_close(run(given)["features"], wanted)
     assert_close(np.concatenate([run(8 * cloud[None] + 3)["features"] for cloud in given]), wanted)
+    assert np.isfinite(run(np.ones((1, points, 3)))["features"]).all()
     assert [(x.name, x.shape) for x in run.session.get_inputs()] == [("points", ["B", "N", 3])]
     assert capfd.readouterr().err == ""
 
