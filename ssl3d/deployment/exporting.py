@@ -109,7 +109,7 @@ def _traced(pipeline: Pipeline) -> Any:
             f"values, leave torch, or fix the batch size, as len(x) does and x.shape[0] does not. "
             f"{_FALLBACK} torch says: {reason}"
         ) from error
-    names: dict[str, str] = {}
+    names: dict[Any, str] = {}
     for value in program.model.graph.inputs:
         names |= {str(size): name for size, name in zip(value.shape or (), "BN", strict=False)}
     program.rename_axes(names)
