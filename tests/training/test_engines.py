@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -10,12 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import ALONE, boxes, started
+from tiny import ALONE, RUN, boxes, started
 from torch.utils._pytree import tree_map
 from training import engine_cases as cases
 from training.engine_cases import ENGINES, POISONED_STEP, PRETEXTS, SEED, STEPS
 
+from ssl3d.core.notation import read_assignments
 from ssl3d.layers.sharing import BatchDivision
+from ssl3d.models import open_model
+from ssl3d.runs import Folder
+from ssl3d.training import plan_run
 from ssl3d.training.checkpoints import Checkpoints
 from ssl3d.training.gradients import FastPathFailed
 
@@ -210,6 +215,15 @@ def test_a_stage_3_checkpoint_resumes_on_one_rank(reached, folder, engine):
     assert checkpoints.newest_whole() == 1
     rest = joined([cases.states("byol", ENGINES[engine], ALONE, saved=checkpoints.load(1), first=1)])
     assert_follows_reference(first + rest, "byol", 1)
+
+
+def test_a_sharded_checkpoint_is_a_model(reached, folder, workspace):
+    state = joined(reached(2, "byol", "zero3"))[0]
+    record = plan_run(workspace, read_assignments(["encoder=transformer", "pretext=byol", *RUN]))
+    (run := Folder.of(workspace, record)).declare(record)
+    shutil.copytree(folder / "byol-zero3-2", run.checkpoints)
+    for name, tensor in open_model(f"{record.id}@1", workspace).weights.items():
+        assert torch.equal(tensor.flatten(), state[f"model/{name}"])
 
 
 def test_a_checkpoint_that_lacks_a_ranks_part_is_not_resumed(reached, folder):
