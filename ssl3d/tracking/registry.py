@@ -47,13 +47,15 @@ def export_mlflow(model: "Model", out: Path) -> Path:
 
 
 def register(workspace: Workspace, run: str, name: str | None = None) -> Registered:
-    """Copy a run's encoder to its MLflow run, and make it a version of the registered model `name`."""
+    """Copy an encoder to its MLflow run, and make it a version of the registered model `name`."""
     from ssl3d.models import open_model
 
+    run, at, when = run.partition("@")
     folder = find_folder(workspace, run)
     if folder.path.parent != workspace.runs:
         raise BadInput(f"{run} is an evaluation. Give a run, or use `ssl3d export --format mlflow`.")
-    model = open_model(folder.path, workspace)
+    model = open_model(f"{folder.path}{at}{when}", workspace)
+    artifact = _ARTIFACT if model.folder == folder.model else f"{_ARTIFACT}-{model.folder.name}"
     name = (
         folder.record().name.rpartition("/")[0].replace("/", "-").replace(":", "_") if name is None else name
     )
@@ -68,13 +70,14 @@ def register(workspace: Workspace, run: str, name: str | None = None) -> Registe
         if not copies:
             raise BadInput(f"The run {run} was deleted in MLflow. Restore it there first.")
         info = copies[0].info
-        client.log_artifacts(info.run_id, str(export_mlflow(model, Path(scratch, _ARTIFACT))), _ARTIFACT)
+        client.log_artifacts(info.run_id, str(export_mlflow(model, Path(scratch, artifact))), artifact)
         try:
             client.create_registered_model(name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        source = f"{info.artifact_uri}/{_ARTIFACT}"
-        versions = [x for x in client.search_model_versions(f"run_id = '{info.run_id}'") if x.name == name]
+        source = f"{info.artifact_uri}/{artifact}"
+        of_run = client.search_model_versions(f"run_id = '{info.run_id}'")
+        versions = [x for x in of_run if x.name == name and x.source.endswith(f"/{artifact}")]
         version = versions[0] if versions else client.create_model_version(name, source, info.run_id)
     return Registered(store.shown_uri, f"models:/{name}/{version.version}")

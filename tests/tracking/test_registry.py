@@ -49,6 +49,12 @@ def test_the_registry_takes_an_encoder_once(workspace, tracked, run, cli, monkey
         np.testing.assert_array_equal(mlflow.pyfunc.load_model(uri).predict(CLOUDS), expected)
 
 
+def test_a_stopped_runs_checkpoint_is_registered_by_its_step(workspace, tracked, run, cli):
+    assert cli("register", "ce0c8aa38c6e@latest", "--name", "early")["model_uri"] == "models:/early/1"
+    (snapshot,) = (workspace.runs / "ce0c8aa38c6e" / "snapshots").iterdir()
+    assert tracked.client.get_model_version("early", "1").source.endswith(f"/encoder-{snapshot.name}")
+
+
 def test_what_cannot_be_registered_is_refused(tracked, run, cli):
     assert "holds no model" in cli("register", "ce0c8aa38c6e", status=2)
     assert "is an evaluation" in cli("register", "be446b4d68c5", status=2)
