@@ -76,7 +76,9 @@ def grid(
     if chosen.spared:
         others = ", ".join(sorted({name for names in chosen.spared.values() for name in names}))
         ending.insert(0, f"--rerun keeps {counted(len(chosen.spared), 'result')} shared with: {others}.")
-    uncontrolled = (run for run in plan.runs.values() if not (run.control or run.is_control))
+    uncontrolled = (
+        run for run in plan.runs.values() if plan.settings[run.id].takes_steps and not run.control
+    )
     if any(trains(plan.records[evaluation.id]) for run in uncontrolled for evaluation in run.evaluations):
         ending.insert(0, "Tasks that train have no from-scratch control. Add `none` to the pretexts.")
 

@@ -117,7 +117,11 @@ def _differences(
 
 def _value(arm: Arm, key: str) -> Any:
     """A setting that was added later is hashed only once it is set, and 0.1.0 did not hash plugins."""
+    settings = flatten(arm.runs[min(arm.runs)].record.settings)
+    if key == "init" and settings.get(
+        key
+    ):  # `status` shows the name of the starting weights, not their hash.
+        return settings[key].rpartition("/")[2]
     if key in arm.settings:
         return arm.settings[key]
-    settings = flatten(next(iter(arm.runs.values())).record.settings)
     return settings.get(key, "unknown" if key.endswith("code_hash") else "default")

@@ -85,7 +85,8 @@ class Content:
 
     def points(self, sent: Mapping[str, Extent], budget: int) -> Iterator[Metric]:
         """Yield about `budget` points that MLflow lacks: evenly spaced, with both ends of each curve."""
-        curves = defaultdict(list)  # Each snapshot's evaluation adds a point to one curve.
+        # Each snapshot's evaluation adds a point to one curve.
+        curves: dict[str, list[tuple[LoggedStep, float]]] = defaultdict(list)
         for tag, history in self.histories.items():
             for key, curve in history.curves.items():
                 after = sent.get(tag, Extent()).step
