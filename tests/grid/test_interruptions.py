@@ -150,13 +150,14 @@ def test_frozen_ranks_and_a_cut_link_are_stalls_and_the_third_fails_the_job(site
     ranks = training(run)
     assert len(site.runs()[0]["stalls"]) == 1
     site.admin(f"site cut {(node := node_of(ranks[1]))}")
-    assert "wait for each other" in stall(ranks)
+    stall(ranks)
+    assert "wait for each other" in site.log(run)
     site.admin(f"site mend {node}")
 
     ranks = training(run)
     for rank in ranks:
         rank.suspend()
-    assert "rank 0 on host" in stall(ranks)
+    assert stall(ranks).startswith("No sign of life")
     until(lambda: not site.queue(), pause=0.5)
     assert site.runs()[0]["cause"].startswith("It stalled 3 times. No sign of life")
 

@@ -134,4 +134,5 @@ def test_doctor_uses_the_ranks_that_the_cluster_file_gives_each_encoder(site):
     assert [(run["encoder"], run["ranks"]) for run in findings["runs"]] == [
         ("pointnet-plain", 1),
         ("transformer", 3),
+        ("transformer", 3),  # Its loss over the whole batch adds collectives, so that is tried too.
     ]

@@ -65,7 +65,7 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
     trained = [run for run in runs if run["pretext"] != "none"]
     assert sorted(run["rung"] for run in trained) == ["compiled"] + ["eager"] * 13
     environments = [Folder(Path(run["path"])).result()["environment"] for run in trained]
-    assert {(each["ranks"], each["user"]) for each in environments} == {(1, "researcher"), (2, "researcher")}
+    assert {(each["ranks"], each["user"]) for each in environments} == {(2, "researcher")}
 
     client = MlflowClient(site.ssl3d("sync")["tracking_uri"])
     tracked = client.search_runs([client.get_experiment_by_name("full").experiment_id])
