@@ -78,6 +78,6 @@ def register(workspace: Workspace, run: str, name: str | None = None) -> Registe
                 raise
         source = f"{info.artifact_uri}/{artifact}"
         of_run = client.search_model_versions(f"run_id = '{info.run_id}'")
-        versions = [x for x in of_run if x.name == name and x.source.endswith(f"/{artifact}")]
+        versions = [x for x in of_run if x.name == name and str(x.source).endswith(f"/{artifact}")]
         version = versions[0] if versions else client.create_model_version(name, source, info.run_id)
     return Registered(store.shown_uri, f"models:/{name}/{version.version}")
