@@ -18,12 +18,12 @@ from ssl3d.training import ensure_twin
 log = logging.getLogger(__name__)
 
 
-def score_twin(evaluation: Evaluation, run: Record) -> Result:
-    """Return the task's result for the twin of `run`. Every rank calls this."""
+def score_twin(evaluation: Evaluation, run: Record, step: int | None) -> Result:
+    """Return the task's result for the twin of `run`, or of its snapshot. Every rank calls this."""
     workspace, world = evaluation.workspace, evaluation.world
     folder = Folder.of(workspace, run)
     machine = (folder.result() or {}).get("environment") or folder.read("progress") or {}
-    twin = ensure_twin(workspace, run, world, machine.get("ranks", 1))
+    twin = ensure_twin(workspace, run, world, machine.get("ranks", 1), step=step)
     return evaluation.aside(lambda: evaluation.task.run(replace(evaluation, model=twin, is_baseline=True)))
 
 

@@ -13,17 +13,18 @@ from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe
 from ssl3d.evaluation.baselines import score_surfels, score_twin
-from ssl3d.evaluation.leaks import seen_shapes
+from ssl3d.evaluation.leaks import seen_shapes, shared_shapes
 from ssl3d.evaluation.records import is_current, revisions_of, task_of, training_of
-from ssl3d.evaluation.score import Score, version_of
+from ssl3d.evaluation.score import Score, learnt_shapes, version_of
 from ssl3d.evaluation.task import Evaluation, Result
 from ssl3d.evaluation.training_task import TrainingTask
+from ssl3d.features.shapes import Shapes
 from ssl3d.features.store import forget_features
 from ssl3d.models import Model, open_model
 from ssl3d.models.snapshots import run_of
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.archive import pack, unpack
-from ssl3d.runs.lineage import ancestry, is_given, is_pretrained, without_step
+from ssl3d.runs.lineage import ancestry, is_given, is_pretrained, start_of, without_step
 from ssl3d.runs.shape_scores import FILE, MODEL, SURFELS, TWIN, ShapeFile
 from ssl3d.training import World, join_ranks, perform, pretrain
 from ssl3d.training.run_settings import plan_given
@@ -42,7 +43,7 @@ def evaluate(
     A `model` from outside is first copied into its run. `floor` scores `surfels` beside a frozen model.
     """
     if model and not run_of(workspace, model):
-        pretrain(workspace, plan_given(workspace, model, {})[1])
+        pretrain(workspace, plan_given(workspace, model))
     planned = _open(workspace, record)
     if training := _training(planned, record):
         _await(workspace, training)
@@ -152,23 +153,23 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
         result = world.on_main(lambda: task.run(evaluation))
         if is_pretrained(run):
             with _noting("There is no twin, and so no gain.", notes):
-                baselines[TWIN] = score_twin(evaluation, run)
+                baselines[TWIN] = score_twin(evaluation, run, record.settings.get("snapshot"))
         if floor:
             with _noting("There is no score of surfels.", notes):
                 baselines[SURFELS] = evaluation.aside(lambda: score_surfels(evaluation, without_step(record)))
                 result["floor_points"] = baselines[SURFELS]["points"]
 
     seen, tested = None, result.pop("tested", None)
-    if tested and not is_given(run):
+    if tested:
         with _noting("Whether the run was pretrained on test shapes is not known.", notes):
             runs = ancestry(workspace, run)
-            each = evaluation.aside(
-                lambda: [seen_shapes(workspace, x, evaluation.dataset, *tested) for x in runs]
-            )
-            seen = np.any(each, 0)
-            if init := runs[-1].settings.get("init"):
-                notes.append(f"Whether {init['label']} was trained on test shapes is not known.")
-            result["seen_shapes"] = int(seen.sum())
+            seen = evaluation.aside(lambda: _seen_by(runs, evaluation, *tested))
+            if (origin := runs[-1].settings.get("init")) and not is_given(run):
+                notes.append(f"Whether {origin['label']} was pretrained on test shapes is not known.")
+            if origin and not seen.any():  # The report then marks the score as not checked.
+                seen = None
+            else:
+                result["seen_shapes"] = int(seen.sum())
     by_shape = {who: scored.pop("by_shape", {}) for who, scored in {MODEL: result, **baselines}.items()}
     data = evaluation.dataset.info
     result |= {
@@ -179,6 +180,17 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
         "fingerprint": data.fingerprint,
     }
     return result, ShapeFile(by_shape, seen)
+
+
+def _seen_by(runs: list[Record], evaluation: Evaluation, splits: list[str], rows: np.ndarray) -> np.ndarray:
+    """Tell which tested shapes one of the `runs` has seen, or the trained network that they began with."""
+    workspace, dataset = evaluation.workspace, evaluation.dataset
+    each = [seen_shapes(workspace, run, dataset, splits, rows) for run in runs]
+    if (start := start_of(workspace, runs[-1])).exists() and (
+        learnt := learnt_shapes(evaluation, open_model(start))
+    ):
+        each.append(shared_shapes(workspace, replace(Shapes.of(dataset, splits), rows=rows), learnt))
+    return np.any(each, 0)
 
 
 @contextmanager

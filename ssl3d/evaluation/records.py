@@ -51,7 +51,7 @@ def plan_evaluation(
 
 def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> Record:
     """Return the record of an evaluation of any model. One that is no run here gets a run that holds it."""
-    run, step = run_of(workspace, model) or (plan_given(workspace, model, {})[1], None)
+    run, step = run_of(workspace, model) or (plan_given(workspace, model), None)
     return plan_evaluation(workspace, run, values, snapshot=step)
 
 

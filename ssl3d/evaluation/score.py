@@ -17,7 +17,7 @@ from ssl3d.evaluation.leaks import shared_shapes
 from ssl3d.evaluation.scorers import ClassifierScorer, Scorer, SegmenterScorer, matched_classes
 from ssl3d.evaluation.task import Describe, Evaluation, Result, Task
 from ssl3d.features.shapes import Shapes
-from ssl3d.models import open_model
+from ssl3d.models import Model, open_model
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.lineage import is_given
 from ssl3d.training import NotApplicable
@@ -116,7 +116,7 @@ class Score(Task):
                 f"No {self.split} shape of '{self.dataset}' is of a class that the model knows."
                 + " Raise the limit." * bool(self.limit)
             )
-        if (learnt := _learnt_shapes(evaluation)) is None:
+        if (learnt := learnt_shapes(evaluation, model)) is None:
             notes.append("Whether the network was trained on these shapes is not known.")
             seen = test.pick(np.zeros(len(test), bool))
         elif seen := test.pick(shared_shapes(evaluation.workspace, test, learnt)):
@@ -182,11 +182,11 @@ def _head_of(workspace: Workspace, run: Record) -> Mapping[str, Any]:
     return open_model(copy if copy.exists() else run.settings["init"]["name"], workspace).card.head
 
 
-def _learnt_shapes(evaluation: Evaluation) -> Shapes | None:
-    """Return the shapes that the evaluation's network was trained on, if their dataset is at hand."""
-    if not (origin := evaluation.model.card.head.get("learnt_from")):
+def learnt_shapes(evaluation: Evaluation, network: Model) -> Shapes | None:
+    """Return the shapes that a classifier or segmenter was trained on, if their dataset is at hand."""
+    if not (origin := network.card.head.get("learnt_from")):
         return None
-    task = evaluation.task.replace(split=origin["split"], limit=origin["limit"])
+    task = Score.parse({"name": "score"} | {key: origin[key] for key in ("dataset", "split", "limit")})
     for name in (evaluation.dataset_name, origin["dataset"]):
         with suppress(BadInput):
             data = describe(evaluation.workspace, name)

@@ -23,12 +23,11 @@ from ssl3d.grid.slurm.arrays import Site
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.watch.control import cancel, log_files, tail
 from ssl3d.grid.watch.status import RunStatus, is_finished
-from ssl3d.models import open_model
 from ssl3d.runs import Folder
 from ssl3d.runs.environment import software
 from ssl3d.runs.rates import keep_rates, rates_of_runs
 from ssl3d.training import RunSettings
-from ssl3d.training.start import starting_from
+from ssl3d.training.start import open_start, starting_from
 
 _DATASET = "composite-256"
 _MINUTES = 30
@@ -88,7 +87,7 @@ def _trials(
 
     for values in (x.own_values for x in ablation.combinations if not (is_control(x) or "model" in x.values)):
         if init := values.get("init"):  # The trial needs that network, and not its weights.
-            started = starting_from(workspace, open_model(init, workspace), values)
+            started = starting_from(open_start(workspace, str(init)), values)
             values = flatten(started | {"init": None})
         run = RunSettings.read(values)
         asked = request(run.encoder.name)

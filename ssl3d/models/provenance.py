@@ -11,6 +11,7 @@ from ssl3d.data import describe
 from ssl3d.data.terms import source_and_terms
 from ssl3d.models.store import Model
 from ssl3d.runs import Folder, Record
+from ssl3d.runs.lineage import without_step
 
 _UNKNOWN = "Not known: ask the author"
 
@@ -105,5 +106,5 @@ def _scores(evaluation: Folder) -> Iterator[Scores]:
     metrics = (evaluation.result() or {}).get("metrics", {})
     if numbers := {name: x for name, x in metrics.items() if isinstance(x, int | float)}:
         record = evaluation.record()
-        dataset, _, task = record.name.partition("/")
+        dataset, _, task = without_step(record).partition("/")
         yield Scores(dataset, task, record.settings.get("split") or "test", numbers)

@@ -67,6 +67,10 @@ class Folder:
     def twin(self) -> Path:
         return self.path / "twin"
 
+    def twin_at(self, step: int | None) -> Path:
+        """Return the twin of that snapshot, or of the model if there is no `step`."""
+        return self.path / "twins" / str(step) if step else self.twin
+
     @property
     def start(self) -> Path:
         """A copy of the model that the run began with, if it has an `init`."""

@@ -1,6 +1,7 @@
 """Where a run's weights come from."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from ssl3d.core.errors import Damaged
 from ssl3d.core.workspace import Workspace
@@ -23,6 +24,12 @@ def earlier_stage(run: Record) -> str | None:
     """Return the id of the run that this one continues in a chain, if it is a later stage."""
     init = run.settings.get("init") or {}
     return init["name"] if init.get("is_stage") else None
+
+
+def start_of(workspace: Workspace, run: Record) -> Path:
+    """Return where a run keeps its copy of the weights that `init` names."""
+    folder = Folder.of(workspace, run)
+    return folder.model if is_given(run) else folder.start
 
 
 def ancestry(workspace: Workspace, run: Record) -> list[Record]:

@@ -43,7 +43,7 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
                 log.info("Pretraining %s (%s)", record.name, record.id)
             world.on_main(lambda: _set_aside_scores(workspace, folder))
             if init := run.init:
-                world.on_main(lambda: copy_start(workspace, init, folder, is_model=not run.takes_steps))
+                world.on_main(lambda: copy_start(workspace, init, record))
             if run.pretext.name != GIVEN:
                 _learn(run, record, workspace, folder, world)
         if run.takes_steps:

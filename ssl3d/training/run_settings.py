@@ -13,13 +13,13 @@ from ssl3d.core.settings import Settings, Unhashed, digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, NotPacked, describe
 from ssl3d.encoders import ENCODERS, EncoderSettings, build_encoder
-from ssl3d.models import Model, open_model
+from ssl3d.models import Model
 from ssl3d.pretexts import Pretext, PretextSettings, resolve_pretext
 from ssl3d.runs import Record
 from ssl3d.runs.lineage import GIVEN
 from ssl3d.training.monitor import MonitorSettings
 from ssl3d.training.settings import TrainSettings
-from ssl3d.training.start import InitSettings, starting_from
+from ssl3d.training.start import InitSettings, Start, open_start, starting_from
 from ssl3d.training.strategy import EngineSettings
 
 CONTROL = "none"
@@ -103,10 +103,14 @@ def plan_run(
     return resolve_run(workspace, values, describe)[1]
 
 
-def plan_given(workspace: Workspace, model: Model, values: Mapping[str, Any]) -> tuple[RunSettings, Record]:
+def plan_given(workspace: Workspace, model: Model) -> Record:
     """Return the run that holds a copy of `model`, so that the model is evaluated and shown like any run."""
-    asked = {"pretext": GIVEN, "points": model.card.points, "seed": values.get("seed", 0)}
-    return _stepless(RunSettings.read(starting_from(workspace, model, asked)))
+    return _given(Start.of(workspace, model), 0)[1]
+
+
+def _given(start: Start, seed: Any) -> tuple[RunSettings, Record]:
+    asked = {"pretext": GIVEN, "points": start.model.card.points, "seed": seed}
+    return _stepless(RunSettings.read(starting_from(start, asked)))
 
 
 def resolve_run(
@@ -121,10 +125,10 @@ def resolve_run(
     """
     flat = flatten(values)
     if flat.get("init") and "init.weights" not in flat:
-        model = open_model(str(flat["init"]), workspace)
+        start = open_start(workspace, str(flat["init"]))
         if flat.get("pretext") in (CONTROL, GIVEN):
-            return plan_given(workspace, model, flat)
-        values = starting_from(workspace, model, values)
+            return _given(start, flat.get("seed", 0))
+        values = starting_from(start, values)
     run = RunSettings.read(values)
     if run.pretext.name == GIVEN:
         return _stepless(run)

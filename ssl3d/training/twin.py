@@ -28,13 +28,19 @@ _FORGOTTEN = 1e-6
 
 
 def ensure_twin(
-    workspace: Workspace, record: Record, world: World, ranks: int, run: RunSettings | None = None
+    workspace: Workspace,
+    record: Record,
+    world: World,
+    ranks: int,
+    run: RunSettings | None = None,
+    step: int | None = None,
 ) -> Model:
     """Return the twin of a run that trained on that many `ranks`, and make it first if none is intact.
 
     Every rank calls this, since a pretext's loss may span them. `run` spares parsing the record.
+    The snapshot of a `step` has other statistics than the model, and so a twin of its own.
     """
-    folder = Folder.of(workspace, record).twin
+    folder = Folder.of(workspace, record).twin_at(step)
     if not world.on_main(lambda: _is_intact(folder)):
         run = run or RunSettings.read(record.settings)
         data = describe(workspace, run.dataset)
@@ -46,7 +52,8 @@ def ensure_twin(
         with torch.random.fork_rng(devices=[]):
             pretext = run.build(open_model(Folder.of(workspace, record).start) if run.init else None)
             if next(pretext.encoder.buffers(), None) is not None:
-                _gather_statistics(pretext, open_source(workspace, run.dataset), run, ranks, world)
+                source = open_source(workspace, run.dataset)
+                _gather_statistics(pretext, source, run, step or run.train.budget, ranks, world)
         card = ModelCard(run.encoder, run.cloud_points, up=data.up)
 
         def save() -> None:
@@ -70,8 +77,10 @@ def _is_intact(folder: Path) -> bool:
 
 
 @torch.no_grad()
-def _gather_statistics(pretext: Pretext, source: Source, run: RunSettings, ranks: int, world: World) -> None:
-    """Repeat the run's last forward passes, with the same batches and the same random views."""
+def _gather_statistics(
+    pretext: Pretext, source: Source, run: RunSettings, steps: int, ranks: int, world: World
+) -> None:
+    """Repeat the last forward passes of that many `steps`, with the same batches and random views."""
     device = world.device
     # The ranks that trained repeat their passes. Others repeat rank 0's micro-batches, whole.
     division = run.train.division(world.rank % ranks, ranks)
@@ -79,7 +88,7 @@ def _gather_statistics(pretext: Pretext, source: Source, run: RunSettings, ranks
         division = BatchDivision(run.train.micro_batch, run.train.micro_batches // division.teams)
     momenta = [norm.momentum for norm in batch_norms(pretext.to(device).train().encoder)]
     kept = 1 - min((momentum for momentum in momenta if momentum and momentum < 1), default=0.1)
-    own, steps = division.own_micro_batches, run.train.budget
+    own = division.own_micro_batches
     first = max(0, steps - math.ceil(math.log(_FORGOTTEN, kept) / len(own)))
 
     rank_slice = RankSlice(run.seed, run.train.micro_batch, run.train.micro_batches, own, first)

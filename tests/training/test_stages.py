@@ -9,9 +9,10 @@ import torch
 from tiny import RUN, ending, folder_of
 
 from ssl3d.core.errors import BadInput
+from ssl3d.core.notation import read_assignments
 from ssl3d.models import open_model
 from ssl3d.runs import Folder
-from ssl3d.training import TrainSettings
+from ssl3d.training import TrainSettings, plan_run
 from ssl3d.training.engine import Engine
 
 QUIET = [*RUN, "monitor.every=0"]
@@ -142,3 +143,51 @@ def test_a_model_from_outside_becomes_a_run_when_it_is_evaluated(cli, workspace)
     assert (
         open_model(run["id"], workspace).sha256 == json.loads((outside / "model.json").read_text())["sha256"]
     )
+
+
+def test_a_snapshot_of_a_run_that_learns_nothing_equals_its_twin(cli, workspace):
+    words = [*BYOL, "train.steps=4", "train.snapshots=2", "train.lr=1e-30"]
+    scored = cli("evaluate", cli("pretrain", *words)["id"] + "@2", *PROBE)
+    folder = folder_of(workspace, words)
+    weights = open_model(folder.snapshot(2)).weights
+    torch.testing.assert_close(open_model(folder.twin_at(2)).weights, weights)
+    assert scored["baselines"]["twin"] == scored["metrics"]
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(open_model(folder.twin).weights, weights)
+
+
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_the_same_command_resumes_and_repeats_a_run_whose_start_is_gone(
+    cli, workspace, tmp_path, monkeypatch, stop_at, steps_taken, is_folder
+):
+    monkeypatch.chdir(tmp_path)
+    first = cli("pretrain", "encoder=pointnet-plain", "pretext=none", "encoder.preset=tiny")["id"]
+    cli("export", first, "--out", "published")
+    words = [f"init={'published' if is_folder else first[:6]}", "pretext=byol", *QUIET, "train.steps=3"]
+    run = plan_run(workspace, read_assignments(words))
+    (folder := Folder.of(workspace, run)).declare(run)
+    with folder.locked():  # It has no copy yet.
+        assert is_folder or "queued or running" in cli("clean", "--run", first, status=2)
+    stop_at(2)
+    cli("pretrain", *words, status=1)
+    shutil.rmtree("published")
+    cli("clean", "--run", first)
+
+    steps_taken.clear()
+    assert cli("pretrain", *words)["id"] == run.id
+    assert steps_taken == [3]
+    stop_at(99)
+    expected = ending(folder)
+    cli("pretrain", *words, "--rerun")
+    assert ending(folder) == expected
+    assert "Unknown" in cli("pretrain", *words[1:], "init=unpublished", status=2)
+
+
+def test_shapes_that_a_classifier_has_learnt_count_as_seen(cli):
+    control = cli("pretrain", "encoder=pointnet-plain", "pretext=none", "encoder.preset=tiny")["id"]
+    tuning = ["task=finetune", "dataset=simpleshape-100", "train.steps=1", "train.batch_size=4", "votes=0"]
+    for split, seen in (("all", 20), ("test", None)):
+        classifier = cli("evaluate", control, *tuning, f"split={split}")["id"]
+        later = cli("pretrain", f"init={classifier}", "pretext=byol", *QUIET, "train.steps=1")["id"]
+        for model in (classifier, later):
+            assert cli("evaluate", model, *PROBE).get("seen_shapes") == seen

@@ -1,6 +1,7 @@
 """What is in use: by a job that is queued or running, or by any process that holds a lock."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.grid.jobs.job import dataset_key
 from ssl3d.grid.watch.queue import Queue, SubmittedJob
 from ssl3d.runs import Folder
+from ssl3d.runs.lineage import start_of
 
 
 class Activity:
@@ -46,11 +48,19 @@ class Activity:
 
     @cached_property
     def busy(self) -> set[str]:
-        """The keys of the work that is queued or running, and the ids of the runs that it belongs to."""
+        """The keys of the work that is queued or running, and of what it belongs to or starts from."""
         keys = {key for job in self.live for key in job.keys}
         keys |= {id for id, folder in self.folders.items() if folder.writer()}
         homes = (self.folders[key].path.parents[1] for key in keys if key in self.folders)
-        return keys | {home.name for home in homes if home.parent == self.workspace.runs}
+        keys |= {home.name for home in homes if home.parent == self.workspace.runs}
+        return keys | {id for key in keys & self.folders.keys() for id in self._yet_to_be_copied_by(key)}
+
+    def _yet_to_be_copied_by(self, key: str) -> set[str]:
+        with suppress(Damaged):
+            run = self.folders[key].record()
+            if (init := run.settings.get("init")) and not start_of(self.workspace, run).exists():
+                return {part.partition("@")[0] for part in Path(init["name"]).parts} & self.folders.keys()
+        return set()
 
     def reader_of(self, dataset: Path) -> str | None:
         """Return the key of some busy work that reads or writes the dataset in that folder."""
