@@ -171,3 +171,9 @@ def test_the_page_stands_alone_in_a_browser(hostile, tmp_path):
             0,
             [1],
         ]
+
+
+def test_a_control_that_was_not_asked_for_is_no_unfinished_work(workspace):
+    add_ablation(workspace, "study", add_arm(workspace, "mae", [0.9], name="modelnet40/finetune"))
+    page, _ = read(workspace, "study")
+    assert "not asked for" in page and "not complete" not in page
