@@ -135,7 +135,8 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, within_team: bool) -> Tensor:
         ctx.within_team = within_team
-        return _all_reduce(values, within_team)
+        # Compiled by torch 2.11, an output that was changed in place would get no gradient.
+        return _all_reduce(values, within_team).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

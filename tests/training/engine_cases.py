@@ -158,7 +158,9 @@ def shared_gradient(encoder, method, division):
 def traced():
     """A compiler that traces as the real one does, and generates no code."""
     compile = torch.compile
-    return patch("torch.compile", lambda f, options, **more: compile(f, backend="aot_eager", **more))
+    return patch(
+        "torch.compile", lambda f=None, options=None, **more: compile(f, **more | {"backend": "aot_eager"})
+    )
 
 
 def reached_by(world, folder):
