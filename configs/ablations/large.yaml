@@ -1,4 +1,4 @@
-# The two costliest encoders on several nodes. Sixteen micro-batches a step suit 1, 2, 4, 8 or 16 GPUs.
+# The two costliest encoders on several nodes. Up to 16 GPUs can each take whole micro-batches.
 encoder: [transformer-large, pointmlp]
 pretext: [mae, jepa, byol, none]
 dataset: [shapenet55, composite-1m]
