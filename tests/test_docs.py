@@ -2,11 +2,16 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from pydantic import Field
+
+from ssl3d.cli.main import main
+from ssl3d.evaluation import TASKS, Task
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,11 +33,49 @@ def test_the_commands_run(page, tmp_path):
     assert "Traceback" not in ended.stderr
 
 
+def links(page):
+    """The file and the heading of each link within the docs."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [
+        (file, at) for file, at in links(page) if not file.exists() or (at and at not in anchors(file))
+    ] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+def test_every_page_is_at_most_two_links_from_the_readme():
+    listed = {file for file, _ in links(PAGES[0]) if file in PAGES}
+    assert set(PAGES[1:]) - listed - {file for page in listed for file, _ in links(page)} == set()
+
+
+def test_the_reference_is_up_to_date_and_explains_every_setting():
+    tool = runpy.run_path(ROOT / "tools" / "write_reference.py")
+    page = tool["page"]()
+    assert re.findall(r"^\| `(\S+)` \|[^|]*\| (?:One of [^.]*\.)? ?\|$", page, re.M) == [], (
+        "Give these a docstring."
+    )
+    assert page == tool["PAGE"].read_text(), "Run: python tools/write_reference.py"
+
+
+class Counting(Task):
+    bins: int = 7
+    """The number of
+    bins."""
+    smooth: bool = Field(False, description="Blur them.")
+
+
+def test_help_shows_a_commands_own_settings_and_those_of_plugins(capsys, monkeypatch):
+    monkeypatch.setitem(TASKS.entries(), "counting", (Counting, {"bins": 9}))
+    with pytest.raises(SystemExit):
+        main(["evaluate", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Task counting: bins The number of bins. [default: 7; 9 for counting] smooth Blur them." in shown
+    assert "votes" in shown and "pretext.mask" not in shown and "Planning sets" not in shown

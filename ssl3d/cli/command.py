@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ssl3d.core.workspace import Workspace
 
@@ -42,6 +43,18 @@ class Reply:
     failed: bool = False
     then: Callable[[], None] | None = None
     """Work that goes on after the answer is printed, such as serving a page."""
+
+
+class CommandWithSettings(TyperCommand):
+    """A command whose `--help` ends with its settings. Only asking for that help imports their classes."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from ssl3d.cli.reference import sections_of
+
+        for title, settings in sections_of(str(self.name)):
+            texts = {x.key: x.meaning + f"  [default: {x.default}]" * bool(x.default) for x in settings}
+            with formatter.section(title.replace("`", "")):
+                formatter.write_dl([(key, text.replace("`", "")) for key, text in texts.items()])
 
 
 def command(work: Callable[..., Reply]) -> Callable[..., None]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ssl3d.cli.command import Assignments, Reply, command, table
+from ssl3d.cli.command import Assignments, CommandWithSettings, Reply, command, table
 from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.fields import OPTIONAL_PER_POINT
 from ssl3d.core.workspace import Workspace
@@ -22,7 +22,7 @@ _HEADINGS = ("dataset", "clouds", "points", "classes", "also has", "size")
 _MOST_SPLITS_SHOWN = 4
 
 
-@app.command()
+@app.command(cls=CommandWithSettings)
 @command
 def generate(
     workspace: Workspace,

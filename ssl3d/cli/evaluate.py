@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ssl3d.cli.command import Assignments, Model, Reply, Rerun, command, table
+from ssl3d.cli.command import Assignments, CommandWithSettings, Model, Reply, Rerun, command, table
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
 _MOST_SHAPES_FOR_A_FLOOR = 25_000
 
 
-@app.command()
+@app.command(cls=CommandWithSettings)
 @command
 def evaluate(
     workspace: Workspace,

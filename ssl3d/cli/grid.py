@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ssl3d.cli.command import Assignments, Reply, Rerun, command, table
+from ssl3d.cli.command import Assignments, CommandWithSettings, Reply, Rerun, command, table
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 
@@ -25,7 +25,7 @@ _Launched = Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Onl
 _MOST_COLUMNS = 6
 
 
-@app.command()
+@app.command(cls=CommandWithSettings)
 @command
 def grid(
     workspace: Workspace,

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ssl3d.cli.command import Assignments, Model, Reply, command
+from ssl3d.cli.command import Assignments, CommandWithSettings, Model, Reply, command
 from ssl3d.core.errors import BadInput
 from ssl3d.core.workspace import Workspace
 
@@ -72,7 +72,7 @@ def register(
     return Reply(registered._asdict(), shown)
 
 
-@app.command("import")
+@app.command("import", cls=CommandWithSettings)
 @command
 def import_(
     workspace: Workspace,

@@ -2,13 +2,13 @@
 
 import typer
 
-from ssl3d.cli.command import Assignments, Reply, Rerun, command, table
+from ssl3d.cli.command import Assignments, CommandWithSettings, Reply, Rerun, command, table
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=CommandWithSettings)
 @command
 def pretrain(workspace: Workspace, settings: Assignments = None, rerun: Rerun = False) -> Reply:
     """Pretrain one encoder, or resume that run. Works under torchrun and srun too.

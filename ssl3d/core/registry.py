@@ -50,8 +50,12 @@ class Registry(Generic[C]):
             self.plugins[name] = module
 
     def __iter__(self) -> Iterator[str]:
+        return iter(self.entries())
+
+    def entries(self) -> Mapping[str, tuple[type[C], dict[str, Any]]]:
+        """Return each name's settings class and the values of its variant, those of plugins included."""
         import_plugins()
-        return iter(self._entries)
+        return self._entries
 
     def resolve(self, choice: str | Mapping[str, Any], prefix: str | None = None) -> C:
         """Return settings from a name, or from a mapping of `name`, `preset` and single values.

@@ -15,6 +15,10 @@ class Unhashed:
     """Marks a setting that cannot change the result: `Annotated[int, Unhashed]`."""
 
 
+class Derived:
+    """Marks a setting that planning fills in, and that the reference therefore leaves out."""
+
+
 class NotAList(BadInput):
     """A setting that takes a list was given a single value."""
 

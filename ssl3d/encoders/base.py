@@ -40,12 +40,16 @@ class Encoding(NamedTuple):
 
 class EncoderSettings(Component):
     inputs: InputNames = "xyz"
-    """What the network is given: xyz, and any of rgb, normals, intensity and size, joined by `+`."""
+    """What the network is given: `xyz`, and any of `rgb`, `normals`, `intensity` and `size`, joined by `+`.
+
+    `inputs=` is the same setting.
+    """
     patches: PositiveInt = 64
-    """Patches that a cloud is cut into, by masked pretexts and by the Transformer itself."""
+    """The number of patches that a cloud is cut into, by masked pretexts and by the Transformer itself."""
     patch_size: PositiveInt = 32
+    """The number of points in a patch."""
     checkpointing: Annotated[bool, Unhashed] = False
-    """Recompute activations in the backward pass, which trades time for memory."""
+    """Recompute activations in the backward pass, which trades time for memory. The result is the same."""
 
     trainable: ClassVar[bool] = True
     """False for an encoder that has nothing to learn, and so needs no pretext."""

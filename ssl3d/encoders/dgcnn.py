@@ -27,6 +27,7 @@ class DgcnnSettings(EncoderSettings):
     width: PositiveInt = 64
     """The width of the first two EdgeConvs. The others are 2 and 4 times as wide, the last layer 16."""
     neighbours: PositiveInt = 20
+    """The number of edges of each point. Oyarzun's thesis code uses 40, and the weights fit either."""
 
     takes_channels: ClassVar = True
     presets: ClassVar = {

@@ -35,8 +35,9 @@ class PointMlpSettings(EncoderSettings):
     anchors: Annotated[int, Field(ge=8)] = 512
     """The number of anchors in the first stage. Each further one halves them."""
     neighbours: PositiveInt = 24
+    """The number of points in each anchor's group."""
     elite: bool = False
-    """Fewer blocks, with bottlenecks a quarter as wide, and a last stage that does not widen."""
+    """Use fewer blocks, bottlenecks a quarter as wide, and a last stage that does not widen."""
 
     takes_channels: ClassVar = True
     presets: ClassVar = {

@@ -15,7 +15,9 @@ class PointNetSettings(EncoderSettings):
     width: PositiveInt = 64
     """The width of the local feature. The next layers are 2 and 16 times as wide."""
     input_transform: bool = True
+    """Apply a T-Net to the coordinates."""
     feature_transform: bool = True
+    """Apply a T-Net to the local feature."""
     orthogonality: NonNegativeFloat = 0.001
     """The weight of the penalty ‖AAᵀ − I‖ on the feature transform A."""
 

@@ -32,9 +32,11 @@ class PointNet2Settings(EncoderSettings):
     centres: Annotated[int, Field(ge=4)] = 512
     """The number of centres in the first level. The second has a quarter of them."""
     radius: PositiveFloat = 0.2
+    """The radius of the first level's balls. The second doubles it."""
     neighbours: PositiveInt = 32
-    """The first level's radius and group size. The second doubles both."""
+    """The number of points in each of the first level's balls. The second doubles it."""
     multi_scale: bool = False
+    """Take three balls about each centre of the first level, and two in the second."""
 
     takes_channels: ClassVar = True
     presets: ClassVar = {

@@ -22,8 +22,11 @@ _SHARE_OF_LINES = 0.25
 
 class SurfelSettings(EncoderSettings):
     centres: PositiveInt = 256
+    """The number of surfels."""
     neighbours: PositiveInt = 16
+    """The number of points that give a surfel its position and covariance."""
     anchors: PositiveInt = 1024
+    """The number of fixed anchors against which the surfels are pooled."""
 
     trainable: ClassVar = False
     takes_channels: ClassVar = True

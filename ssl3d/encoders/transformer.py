@@ -23,13 +23,20 @@ from ssl3d.layers import (
 
 class TransformerSettings(EncoderSettings):
     width: PositiveInt = 384
+    """The width of a token."""
     depth: PositiveInt = 12
+    """The number of blocks."""
     heads: PositiveInt = 6
+    """The number of attention heads."""
     embedding_width: PositiveInt = 128
-    """The patch embedding's first layer. The next two are twice and four times as wide."""
+    """The width of the patch embedding's first layer. The next two are twice and four times as wide."""
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The stochastic depth of the last block. It rises from 0 in the first."""
     pooling: Literal["auto", "class", "mean"] = "auto"
-    """`class` is class token ‖ max. `mean` is max ‖ mean, and has no class token."""
+    """`class` is class token ‖ max, and `mean` is max ‖ mean with no class token.
+
+    `auto` is `class` if the pretext trains the pooled features, and else `mean`.
+    """
 
     takes_channels: ClassVar = True
     presets: ClassVar = {

@@ -28,10 +28,13 @@ _PUBLISHED_QUERIES = 20
 
 class FewShot(ClassifierTask):
     ways: int = Field(5, ge=2)
+    """The number of classes in a fold."""
     shots: PositiveInt = 10
+    """The number of training shapes of each class."""
     queries: PositiveInt = _PUBLISHED_QUERIES
-    """Of each class."""
+    """The number of test shapes of each class."""
     folds: PositiveInt = 10
+    """The number of folds, each of which is fine-tuned on its own."""
 
     @classmethod
     def recipe(cls, protocol: str) -> dict[str, Any]:

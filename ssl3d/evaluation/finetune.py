@@ -93,12 +93,16 @@ class ClassifierTask(TrainingTask):
     """The settings that `finetune` and `fewshot` share."""
 
     transfer: Literal["full", "linear", "mlp3"] = "full"
-    """Train all weights, or only a head of one or of three layers on the frozen encoder."""
+    """`full` trains all weights. `linear` and `mlp3` train only a head of one or three layers.
+
+    Those learn at a rate of 1e-3, on an encoder that is frozen with its BatchNorm statistics.
+    """
     augment: Literal["scale", "rotate"] = "scale"
-    """`rotate` turns training views about the up axis, and neither scales nor shifts them."""
+    """`rotate` turns training views and votes about the up axis, and neither scales nor shifts them."""
     layer_decay: float = Field(1.0, gt=0, le=1)
     """Each of the encoder's layers learns at this fraction of the next one's rate."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """The share of each target that is spread over all classes."""
 
     as_before: ClassVar = {"transfer": "full", "augment": "scale", "layer_decay": 1, "label_smoothing": 0}
 
@@ -135,9 +139,9 @@ class ClassifierTask(TrainingTask):
 
 class Finetune(ProtocolTask, ClassifierTask):
     labels: float = Field(1.0, gt=0, le=1)
-    """The fraction of each class's training shapes to learn from."""
+    """The fraction of each class's training shapes to learn from, and at least one shape."""
     votes: NonNegativeInt = 10
-    """Augmented passes whose logits `accuracy_voting` averages."""
+    """The number of augmented views whose logits `accuracy_voting` averages. 0 turns voting off."""
 
     @classmethod
     def recipe(cls, protocol: str) -> dict[str, Any]:

@@ -89,11 +89,14 @@ class Segmentation(Objective):
 
 class PartSegmentation(ProtocolTask):
     labels: float = Field(1.0, gt=0, le=1)
-    """The fraction of each category's training shapes to learn from."""
+    """The fraction of each category's training shapes to learn from, and at least one shape."""
     multitask: bool = False
-    """Learn colours beside the parts, with a second decoder."""
+    """Let a second decoder learn the points' colours, and add its L1 error to the loss.
+
+    With `rgb` among the inputs, half of the clouds come without it, and only those count.
+    """
     unlabelled: NonNegativeInt | None = None
-    """A label that marks points as unlabelled, as negative ones always do. ScanNet's is 0."""
+    """A label whose points are neither learnt nor scored, such as ScanNet's 0. Negative ones never are."""
 
     as_before: ClassVar = {"unlabelled": None}
 

@@ -16,6 +16,7 @@ _FEWEST_SHAPES = 4
 
 class Projection(Task):
     method: Literal["both", "tsne", "umap"] = "both"
+    """Which of the two pictures to make."""
 
     @property
     def splits(self) -> set[str]:

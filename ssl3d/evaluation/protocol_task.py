@@ -13,7 +13,7 @@ from ssl3d.features.shapes import Shapes
 
 class ProtocolTask(TrainingTask):
     protocol: Annotated[Literal["standard", "scanobjectnn", "densepoint"] | None, Unhashed] = None
-    """By default that of the published dataset that packing recognised. Another enters the score's name."""
+    """The published protocol to follow. By default it is that of the dataset that `data pack` recognised."""
 
     takes_all_shapes: ClassVar = True
 

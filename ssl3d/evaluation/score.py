@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import field_validator
 
 from ssl3d.core.errors import BadInput
-from ssl3d.core.settings import Unhashed
+from ssl3d.core.settings import Derived, Unhashed
 from ssl3d.core.wording import counted
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import DatasetInfo, describe
@@ -31,7 +31,7 @@ _NEEDS = {"classifier": "label", "segmenter": "parts"}
 class Score(Task):
     after: Annotated[dict[str, Any] | None, Unhashed] = None
     """The `finetune` or `partseg` that trains the network, where the model is an encoder alone."""
-    network: dict[str, Any] | None = None
+    network: Annotated[dict[str, Any] | None, Derived] = None
     """Planning sets this to the `name`, `id` and `version` of that evaluation."""
 
     takes_all_shapes: ClassVar = True

@@ -36,21 +36,38 @@ _SHAPES_PER_KEPT_CLASS = 4
 
 class Task(Component):
     dataset: str
+    """One packed or generated dataset. Its `val` split, if it has one, counts as training data."""
     limit: int | None = Field(None, ge=2)
-    """The most shapes to take from each split."""
-    split: Literal["test", "validation", "all"] = "test"
-    """With `validation`, a fifth of the training shapes stands in for the test split, which is not read.
+    """The most shapes to take from each split, for a quick look.
 
-    With `all`, training takes every shape and gives no score, and `score` scores every shape.
+    Below the number of classes, or twice that for `validation`, it keeps the `limit`/4 largest classes.
+    """
+    split: Literal["test", "validation", "all"] = "test"
+    """`validation` scores on a fifth of the training shapes and never reads the test split: use it to tune.
+
+    With `all`, `finetune` and `partseg` learn from every split and give a model but no score, and
+    `score` and `robustness` take every shape.
     """
     points: PositiveInt | None = None
-    """By default the protocol's number. A model that was pretrained on smaller clouds keeps its own."""
+    """The number of points in a cloud. By default it is the protocol's, capped at what is stored.
+
+    A model that was pretrained on fewer than 1,024 points keeps its number.
+    """
     seed: NonNegativeInt | None = None
-    """By default the run's."""
+    """The seed of heads, augmentation, batch order, votes, the folds that choose C, and projections.
+
+    By default it is the run's, and 0 for an exported model.
+    """
     rotate: Rotation = "none"
-    """Turn training and test shapes at random: about the `up` axis, or to `any` orientation."""
+    """Turn training and test shapes at random: about the `up` axis, or to `any` orientation.
+
+    Tasks that train turn each view anew.
+    """
     test_rotate: Rotation | None = None
-    """Turn the test shapes otherwise than the training shapes."""
+    """Turn the test shapes otherwise than `rotate` does.
+
+    `test_rotate=any` alone shows what a model that knows only upright shapes loses.
+    """
 
     takes_all_shapes: ClassVar[bool] = False
     """Whether `split=all` has a meaning for it."""

@@ -16,10 +16,12 @@ from ssl3d.training import EngineSettings, TrainSettings
 
 
 class TrainingTask(Task):
-    """Every rank calls `run`. Rank 0 alone scores, and it scores the weights of the last step."""
+    """A task that trains a network. Every rank calls `run`, and rank 0 scores the last step's weights."""
 
     train: TrainSettings
+    """The optimisation, as in pretraining. The task's own recipe replaces the defaults."""
     engine: Annotated[EngineSettings, Unhashed] = EngineSettings()
+    """The engine, as in pretraining."""
 
     @classmethod
     @abstractmethod

@@ -35,6 +35,7 @@ _HEADS = r"cls_head_finetune|label_conv|propagation_0|convs\d|bns\d|fp\d|conv\d|
 
 class ImportSettings(Settings):
     encoder: dict[str, Any] | str = ""
+    """The checkpoint's network, with any setting of it that is not the default."""
     points: int = 1024
     """The number of points in each cloud that the checkpoint was trained on."""
     inputs: str | None = None

@@ -16,7 +16,9 @@ from ssl3d.pretexts.views import View
 
 class ByolSettings(SiameseSettings):
     hidden_width: PositiveInt = 4096
+    """The hidden width of the projector and of the predictor."""
     width: PositiveInt = 256
+    """The width of a projection."""
     momentum: float = Field(0.996, ge=0, le=1)
     """The share of itself that the target keeps in the first step. It rises to 1 along a cosine."""
 

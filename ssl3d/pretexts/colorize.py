@@ -22,11 +22,15 @@ from ssl3d.pretexts.views import UprightSettings
 
 class ColorizeSettings(PretextSettings, UprightSettings):
     adversarial: bool = True
-    """False trains on the L1 distance alone."""
+    """Train against a discriminator. False trains on the L1 distance alone."""
     l1_weight: PositiveFloat = 10.0
+    """The weight λ in GAN + λ·L1."""
     decoder_width: PositiveInt = 128
+    """The width of the per-point decoder."""
     discriminator_width: PositiveInt = 64
+    """The width of the discriminator's first layer."""
     discriminator_lr_scale: PositiveFloat = 0.1
+    """The discriminator's learning rate, as a share of the generator's."""
 
     presets: ClassVar = {
         "tiny": {"decoder_width": 16, "discriminator_width": 4},

@@ -15,9 +15,11 @@ from ssl3d.pretexts.teacher import Teacher
 
 class JepaSettings(MaskedSettings):
     target_layers: PositiveInt = 6
+    """The number of the teacher's last layers whose mean is the target."""
     momentum: float = Field(0.9945, ge=0, le=1)
     """The share of itself that the teacher keeps in the first step. It rises linearly to `final_momentum`."""
     final_momentum: float = Field(0.9995, ge=0, le=1)
+    """The share of itself that the teacher keeps in the last step."""
 
     @property
     def has_teacher(self) -> bool:

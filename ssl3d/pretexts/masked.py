@@ -18,11 +18,15 @@ from ssl3d.pretexts.views import UprightSettings
 
 class MaskedSettings(PretextSettings, UprightSettings):
     masking: Literal["random", "block"] = "random"
+    """Hide `random` patches, or one `block` of adjacent ones."""
     mask_ratio: float = Field(0.6, gt=0, lt=1)
+    """The share of the patches that is hidden."""
     width: PositiveInt = 384
-    """The decoder's width. `depth` and `heads` are the decoder's too."""
+    """The decoder's width."""
     depth: PositiveInt = 4
+    """The number of the decoder's blocks."""
     heads: PositiveInt = 6
+    """The number of the decoder's attention heads."""
 
     presets: ClassVar = {
         "tiny": {"width": 32, "depth": 1, "heads": 2},

@@ -19,6 +19,7 @@ class SiameseSettings(PretextSettings, ViewSettings):
     region_weight: NonNegativeFloat = 0.0
     """The weight of the term that makes each cell of a cloud agree across the views."""
     regions: PositiveInt = 16
+    """The number of cells in the term that `region_weight` weighs."""
 
     def check(self, encoder: EncoderSettings, points: int) -> None:
         super().check(encoder, points)

@@ -15,8 +15,11 @@ from ssl3d.pretexts.views import View
 
 class SimClrSettings(SiameseSettings):
     hidden_width: PositiveInt = 2048
+    """The hidden width of the projector."""
     width: PositiveInt = 128
+    """The width of a projection."""
     temperature: PositiveFloat = 0.1
+    """The temperature of the InfoNCE loss."""
 
     presets: ClassVar = {"tiny": {"hidden_width": 32, "width": 16}, "small": {"hidden_width": 512}}
 

@@ -14,7 +14,9 @@ from ssl3d.pretexts.views import View
 
 class SimSiamSettings(SiameseSettings):
     width: PositiveInt = 2048
+    """The width of the projector's layers."""
     predictor_width: PositiveInt = 512
+    """The hidden width of the predictor."""
 
     presets: ClassVar = {
         "tiny": {"width": 32, "predictor_width": 16},

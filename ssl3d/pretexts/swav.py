@@ -16,13 +16,19 @@ from ssl3d.pretexts.views import View
 
 class SwavSettings(SiameseSettings):
     hidden_width: PositiveInt = 2048
+    """The hidden width of the projector."""
     width: PositiveInt = 128
+    """The width of a projection."""
     prototypes: PositiveInt = 256
+    """The number of prototypes."""
     temperature: PositiveFloat = 0.1
+    """The temperature of the predicted assignment."""
     epsilon: PositiveFloat = 0.05
-    """The softness of the assignment."""
+    """The softness of Sinkhorn's assignment."""
     small_views: NonNegativeInt = 2
+    """The number of small views beside the two large ones."""
     small_crop: float = Field(0.25, gt=0, le=1)
+    """The share of the cloud that a small view is cut from."""
 
     presets: ClassVar = {
         "tiny": {"hidden_width": 32, "width": 16, "prototypes": 8},

@@ -54,8 +54,9 @@ class ViewSettings(Settings):
     mask: Literal["patch", "dropout", "token", "off"] = "patch"
     """`patch` removes regions, `dropout` random points, and `token` some of the encoder's patches."""
     mask_ratio: float = Field(0.6, gt=0, lt=1)
+    """The share of a view that the mask removes."""
     crop: float = Field(1.0, gt=0, le=1)
-    """The share of the cloud that a view is cut from, before masking."""
+    """The share of the cloud that a view is cut from before masking: the points nearest to a random one."""
     rotate: ViewRotation = "up"
     """Turn each view at random: not at all, about the `up` axis, or to `any` orientation."""
 

@@ -30,9 +30,9 @@ def has_collapsed(metrics: Mapping[str, float]) -> bool:
 
 class MonitorSettings(Settings):
     every: NonNegativeInt | None = None
-    """Steps between probes; 0 turns them off. By default up to ten in a run."""
+    """The steps between periodic probes, or 0 for none. By default it is a tenth of the run, at least 50."""
     dataset: str | None = None
-    """Labelled shapes to probe on. By default the pretraining data, if that has labels."""
+    """The labelled shapes to probe on. By default they are the pretraining data, if that has labels."""
 
     def check(self, workspace: Workspace, describe: Callable[[Workspace, str], DatasetInfo]) -> None:
         if self.dataset and not _can_be_probed(describe(workspace, self.dataset)):

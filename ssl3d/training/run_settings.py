@@ -31,17 +31,26 @@ class NotApplicable(BadInput):
 
 class RunSettings(Settings):
     encoder: EncoderSettings
+    """The network. `encoder.preset=small` suits a CPU and `tiny` a test; single values override a preset."""
     pretext: PretextSettings
+    """The self-supervised method, or a sum like `mae+simclr:0.5`. It takes `pretext.preset` too."""
     dataset: Annotated[str, Unhashed]
-    """Its fingerprint is hashed instead of its name."""
+    """A packed or generated dataset, or a mixture. Only its train split is read."""
     seed: int = Field(0, ge=0, lt=2**32)
+    """The seed of the weights, the order of the data and the augmentation."""
     points: PositiveInt | None = None
-    """Points in a cloud. By default the pretext's number, or all that are stored if those are fewer."""
+    """The number of points that each step draws from a cloud.
+
+    By default it is 1,024, or 4,096 for `colorize`, capped at what is stored.
+    """
     init: Annotated[InitSettings | None, Unhashed] = None
-    """The model to start from. Its weights are hashed instead of its name."""
+    """A model to start from. Its weights are hashed instead of its name."""
     train: TrainSettings
+    """The optimisation."""
     monitor: Annotated[MonitorSettings, Unhashed] = MonitorSettings()
+    """The periodic probe."""
     engine: Annotated[EngineSettings, Unhashed] = EngineSettings()
+    """How the ranks share a step."""
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "RunSettings":

@@ -22,47 +22,59 @@ from ssl3d.layers.sharing import BatchDivision
 
 
 class TrainSettings(Settings):
-    """The defaults are Oyarzun's pretraining recipe. Pretexts and tasks bring their own."""
+    """How AdamW optimises. The defaults are Oyarzun's pretraining recipe; `colorize` and tasks bring their
+    own.
+    """
 
     steps: PositiveInt | None = None
+    """The budget in optimiser steps. Give this or `epochs`."""
     epochs: Annotated[PositiveFloat | None, Unhashed] = None
-    """Another way to give `steps`."""
+    """The budget in passes over the data, by default 300 in pretraining. Batches may span epochs."""
     batch_size: int = Field(128, ge=2)
-    """Clouds in one optimiser step, over all ranks."""
+    """The number of clouds in one optimiser step, over all ranks."""
     micro_batch_size: int | None = Field(None, ge=2)
-    """Clouds in one forward pass, which is what BatchNorm sees. By default the whole batch."""
+    """The number of clouds in one forward pass, which BatchNorm sees. By default it is the whole batch."""
     lr: PositiveFloat = 1e-3
+    """The peak learning rate."""
     final_lr: NonNegativeFloat = 1e-6
-    """Where the warm-up starts, and below which the schedule does not fall."""
+    """The rate at which the warm-up starts, and below which the schedule does not fall."""
     warmup: float = Field(1 / 30, ge=0, le=1)
-    """A fraction of the steps."""
+    """The length of the warm-up, as a fraction of the budget."""
     schedule: Literal["cosine", "step", "hold"] = "cosine"
-    """`hold` keeps the rate and then decays linearly. Nothing before its decay depends on the budget."""
+    """The rate falls along a `cosine`, by halving at each `step`, or linearly after a `hold`.
+
+    Only a run under `hold` can be continued to another budget.
+    """
     halve_every: float = Field(0.05, gt=0, le=1)
-    """For the step schedule: a fraction of the steps."""
+    """The fraction of the budget after which the schedule `step` halves the rate."""
     warmup_steps: NonNegativeInt = 200
-    """For the hold schedule, in place of `warmup`."""
+    """The length of the warm-up under the schedule `hold`, in place of `warmup`."""
     decay: float = Field(0.2, gt=0, le=1)
-    """For the hold schedule: the last fraction of the steps, in which the rate falls."""
+    """The last fraction of the budget, in which the schedule `hold` lowers the rate."""
     weight_decay: NonNegativeFloat = 0.05
+    """AdamW's weight decay. Vectors and tokens have none."""
     clip: NonNegativeFloat = 0.0
-    """The largest gradient norm of each parameter group. 0 does not clip."""
+    """The largest gradient norm, or 0 for no clipping. A discriminator is clipped on its own."""
     precision: Literal["mixed", "bf16", "fp32"] = "mixed"
+    """`mixed` is bf16 on a GPU that has it, and else fp32. Weights and coordinates are always fp32."""
 
     snapshots: Annotated[int, Unhashed] = Field(0, ge=0, le=100)
-    """Keep a run's encoder at this many even steps, of which the last is the end."""
+    """Keep a run's encoder at this many even steps, up to 100, as `RUN@STEP`. The last is the end."""
     graph: Annotated[bool | None, Unhashed] = None
-    """On a GPU, replay forward and backward as a CUDA graph. By default it is used unless it fails."""
+    """Replay a flat step's forward and backward as one CUDA graph. By default a GPU does, unless it fails."""
     compile: Annotated[bool | None, Unhashed] = None
-    """By default a GPU's run of at least `compile_from` steps is compiled, unless that fails."""
+    """Use `torch.compile`. By default a GPU does, unless it fails.
+
+    An ungraphed flat step and ZeRO-3 are not compiled by default.
+    """
     compile_from: Annotated[PositiveInt, Unhashed] = 2000
-    """A cold compile takes a minute or two, which shorter runs would not win back."""
+    """The fewest steps that are compiled by default. Shorter runs would not win the time back."""
     triton: Annotated[bool | None, Unhashed] = None
-    """On a GPU, do the geometry with Triton's kernels. By default they are used unless they fail."""
+    """Do the geometry with Triton's kernels. By default a GPU does, unless they fail."""
     checkpoint_every: Annotated[PositiveInt | None, Unhashed] = None
-    """In steps. By default every two minutes, or more rarely where saving is slow."""
+    """The steps between checkpoints. By default two minutes pass, or more where saving is slow."""
     log_every: Annotated[PositiveInt | None, Unhashed] = None
-    """In steps. By default a hundredth of the run, and at most 50."""
+    """The steps between logged lines. By default it is a hundredth of the run, and at most 50."""
 
     as_before: ClassVar = {"warmup_steps": 200, "decay": 0.2}
 
@@ -149,7 +161,7 @@ class TrainSettings(Settings):
 
     @property
     def micro_batches(self) -> int:
-        """Micro-batches in a step."""
+        """The number of micro-batches in a step."""
         return self.batch_size // self.micro_batch
 
     def division(self, rank: int, ranks: int, *, whole_batch: bool = False) -> BatchDivision:

@@ -18,18 +18,25 @@ _FLAT_BELOW_IN_A_NODE, _FLAT_BELOW_ACROSS_NODES = 250e6, 50e6
 
 
 class EngineSettings(Settings):
-    """What is left open is chosen by `choose_strategy`."""
+    """How the ranks share a step. It changes neither the experiment nor its id."""
 
     name: Literal["auto", "deepspeed", "ddp"] = "auto"
-    """`auto` is DeepSpeed on GPUs, and plain Accelerate on CPUs."""
+    """`ddp` is plain Accelerate. `auto` is `deepspeed` on GPUs and `ddp` on CPUs, though both run on both."""
     zero: int | None = Field(None, ge=0, le=3)
-    """The ZeRO stage. By default the lowest that fits the memory."""
+    """The ZeRO stage: 1 shards the moments, 2 also the gradients, and 3 also the weights.
+
+    By default it is the lowest whose state takes at most half of a rank's memory.
+    """
     step: Literal["auto", "flat", "module"] = "auto"
-    """Whether the engine gets one flat gradient after the backward pass, or the real module."""
+    """`flat` can be graphed, and exchanges gradients after the backward pass. `module` does so during it.
+
+    `auto` is `module` from 250 million parameters, or 50 million across nodes, under ZeRO 2 and 3, and
+    on several ranks without a graph.
+    """
     exchange: Literal["auto", "fp32", "bf16"] = "auto"
-    """The type in which gradients travel. By default that in which the step computes."""
+    """The type in which gradients travel. `auto` is that in which the step computes."""
     offload: bool | None = None
-    """Keep the optimiser's state in the host's memory. By default only where nothing else fits."""
+    """Keep the optimiser's state in the host's memory. By default that is done only where no stage fits."""
     config: dict[str, Any] | None = None
     """A DeepSpeed JSON file. Its content is stored with the run, so a queued job does not need the file."""
 

@@ -55,7 +55,9 @@ class ShapeGenerator(Component):
     """A family of labelled shapes. Register a subclass in `GENERATORS`."""
 
     seed: int = 0
+    """The seed from which all shapes are drawn."""
     points: int = Field(2048, ge=16, le=16384)
+    """The number of points in a shape, from 16 to 16,384."""
 
     fields: ClassVar[frozenset[str]] = GEOMETRY | {"label"}
     """What its datasets store."""

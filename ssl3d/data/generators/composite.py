@@ -24,20 +24,27 @@ class Composite(ShapeGenerator):
     """
 
     max_parts: int = Field(8, ge=1, le=16)
+    """A shape has from one to this many parts, not counting mirror images."""
     curves: bool = True
-    """SimpleShape's curves as cross-sections."""
+    """Add extrusions of SimpleShape's curves."""
     profiles: bool = True
-    """Cones, balls and vases."""
+    """Add cones, balls and vases."""
     thin: bool = True
-    """Boards, bars, discs and rods."""
+    """Add boards, bars, discs and rods."""
     stretch: bool = True
+    """Give parts an unequal width, length and depth."""
     open_ends: bool = True
+    """Leave out some caps."""
     bend: bool = True
+    """Bow some parts."""
     sideways: bool = True
+    """Lay some parts along X or Z."""
     tilt: bool = True
+    """Let some parts lean."""
     symmetry: bool = True
+    """Add mirror images, left to right and front to back."""
     tint: bool = True
-    """A small random shift of each part's colour."""
+    """Shift each part's colour a little, at random."""
 
     fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors"}
     redrawn: ClassVar = frozenset({"normals"})

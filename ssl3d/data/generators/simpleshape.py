@@ -20,7 +20,12 @@ class SimpleShape(ShapeGenerator):
     """
 
     rotation: bool = True
+    """Turn four in five shapes by whole degrees about each axis."""
     noise: bool = True
+    """Add noise to 30-80% of the points of two in three shapes.
+
+    For half of those it is uniform (±1/n, n 15-20), and else Gaussian (deviation 1/n, n 20-30).
+    """
 
     redrawn: ClassVar = frozenset({"normals"})
 

@@ -39,24 +39,37 @@ _SHELL_DEFAULTS = ("partition", "account", "qos", "constraint", "options.reserva
 
 class Cluster(Settings):
     partition: Text | None = None
+    """The partition. By default it is one with GPUs that admits your account, the site's default first."""
     account: Text | None = None
+    """The account, as for `sbatch`."""
     qos: Text | None = None
+    """The quality of service, as for `sbatch`."""
     constraint: Text | None = None
+    """The features that a node must have, as for `sbatch`."""
     nodes: PositiveInt = 1
+    """The number of nodes of a pretraining job."""
     gpus: NonNegativeInt = 1
-    """The GPUs on each node, with one rank for each. A node without any has one rank."""
+    """The GPUs on each node, with one rank for each. With 0, as on a cluster without any, a node has one."""
     gpu_type: Text | None = None
+    """The type in `--gres=gpu:TYPE:N`."""
     cpus: PositiveInt = 4
-    """The CPUs for each rank."""
+    """The CPUs for each rank. The default is capped at a GPU's share of the node."""
     memory: PositiveFloat | None = 24
-    """Gigabytes for each rank. None leaves it to the site."""
+    """The gigabytes for each rank. `null` leaves it to the site, as the default does on smaller nodes."""
     time: Minutes = 240
+    """The limit of one attempt, in minutes or SLURM's notation. The default is capped at the partition's."""
     warning: PositiveInt | None = None
-    """Seconds before the time limit at which a job saves and requeues itself."""
+    """The seconds before the limit at which a job saves and requeues itself.
+
+    By default they are 180, and at most a quarter of `time`.
+    """
     stall: PositiveInt = STALL_SECONDS
     """The least number of seconds without progress after which a job is ended and started again."""
     setup: Lines = Field(default_factory=list)
-    """Commands of bash that run first. One that fails ends the job."""
+    """Commands of bash that run first in each job.
+
+    One that fails ends the job, as does a set-up that takes ten times `stall`.
+    """
     wrapper: Command | None = None
     """A command, in bash's words, that starts Python: in a container, for example."""
     python: Text | None = None
@@ -64,13 +77,13 @@ class Cluster(Settings):
     scratch: Text | None = None
     """A folder on each node, into which shards are copied. It may name variables, like $SLURM_TMPDIR."""
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Text | None] = Field(default_factory=dict)
-    """Further options of sbatch."""
+    """Further options of `sbatch`, such as `{mail-type: FAIL, exclusive: null}`."""
     parallel: PositiveInt = 32
     """The most jobs of one array that run at once."""
     max_jobs: PositiveInt | None = None
     """The most jobs of this workspace in the queue."""
     encoders: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Other values for the pretraining jobs of single encoders."""
+    """For each encoder's name, other values for its pretraining jobs."""
 
     @classmethod
     def read(cls, name_or_file: str, suggested: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
