@@ -1,5 +1,9 @@
-"""The docs' `bash` blocks run as they stand, page by page, in an empty folder. `sh` blocks need more."""
+"""The docs' `bash` blocks run as they stand, page by page, in an empty folder. `sh` blocks need more.
 
+tests/grid/test_path_page.py runs the blocks that are marked `bash cluster`.
+"""
+
+import csv
 import os
 import re
 import runpy
@@ -8,17 +12,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from doc_pages import PAGES, ROOT, blocks
 from pydantic import Field
 
 from ssl3d.cli.main import main
 from ssl3d.evaluation import TASKS, Task
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash")], ids=lambda page: page.stem)
@@ -31,6 +29,10 @@ def test_the_commands_run(page, tmp_path):
     ended = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert ended.returncode == 0, ended.stderr
     assert "Traceback" not in ended.stderr
+    if page.stem == "classifier":
+        with (tmp_path / "labels.csv").open(encoding="utf-8-sig") as file:
+            hits = [Path(row["name"]).parent.name == row["label"] for row in csv.DictReader(file)]
+        assert len(hits) == 45 and sum(hits) >= 36
 
 
 def links(page):

@@ -4,9 +4,10 @@ import functools
 import inspect
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +26,9 @@ Model = Annotated[
     typer.Argument(help="A run's id, a prefix of it or its Run ID in MLflow; RUN@STEP; or a model's folder."),
 ]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Start afresh, and keep the old folder.")]
+IdAlone = Annotated[
+    bool, typer.Option("--id", help="Put only the short id on standard output, as for RUN=$(ssl3d ...).")
+]
 
 _Root = Annotated[
     Path | None,
@@ -43,6 +47,10 @@ class Reply:
     failed: bool = False
     then: Callable[[], None] | None = None
     """Work that goes on after the answer is printed, such as serving a page."""
+    next_step: Sequence[object] = ()
+    """The words of the command that people will most likely want next, after `ssl3d`."""
+    alone: str | None = None
+    """A value for the shell. It takes standard output, and what is `shown` goes to standard error."""
 
 
 class CommandWithSettings(TyperCommand):
@@ -68,7 +76,7 @@ def command(work: Callable[..., Reply]) -> Callable[..., None]:
             if as_json:
                 print(json.dumps(reply.document, indent=1, default=str), flush=True)
             else:
-                _show(reply.shown)
+                _print_for_people(reply, root)
         if reply.then:
             with _output_to_stderr():
                 reply.then()
@@ -97,6 +105,14 @@ def table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> Any:
     for row in rows:
         made.add_row(*("" if cell is None else str(cell) for cell in row))
     return made
+
+
+def _print_for_people(reply: Reply, root: Path | None) -> None:
+    words = ["ssl3d", *reply.next_step, *(["--workspace", root] if root else [])]
+    with _output_to_stderr() if reply.alone else nullcontext():
+        _show([*reply.shown, *([f"Next: {shlex.join(map(str, words))}"] if reply.next_step else [])])
+    if reply.alone:
+        print(reply.alone, flush=True)
 
 
 def _show(parts: Sequence[Any]) -> None:

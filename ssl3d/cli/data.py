@@ -110,7 +110,12 @@ def show(
 
 def stored_reply(workspace: Workspace, info: "DatasetInfo") -> Reply:
     """Return the answer of a command that stored a dataset."""
-    return Reply(_document(workspace, info), [table(_HEADINGS, [_row(info)])])
+    short_run = "encoder=pointnet-plain", "pretext=simclr", "train.steps=500", "train.batch_size=32"
+    return Reply(
+        _document(workspace, info),
+        [table(_HEADINGS, [_row(info)])],
+        next_step=["pretrain", f"dataset={info.name}", *short_run] if "train" in info.splits else (),
+    )
 
 
 def _document(workspace: Workspace, info: "DatasetInfo") -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ssl3d.cli.command import Assignments, CommandWithSettings, Model, Reply, Rerun, command, table
+from ssl3d.cli.command import Assignments, CommandWithSettings, IdAlone, Model, Reply, Rerun, command, table
 from ssl3d.core.workspace import Workspace
 
 app = typer.Typer()
@@ -22,6 +22,7 @@ def evaluate(
         bool | None,
         typer.Option(help=f"Also score surfels. Default: on up to {_MOST_SHAPES_FOR_A_FLOOR:,} shapes."),
     ] = None,
+    id_alone: IdAlone = False,
 ) -> Reply:
     """Evaluate a model: probe, finetune, fewshot, partseg, retrieval, projection, score or robustness.
 
@@ -31,7 +32,7 @@ def evaluate(
     from ssl3d.core.notation import read_assignments
     from ssl3d.data import describe
     from ssl3d.models import open_model
-    from ssl3d.runs import Folder
+    from ssl3d.runs import Folder, short_id
     from ssl3d.runs.versions import note_versions
 
     subject = open_model(model, workspace)
@@ -44,8 +45,9 @@ def evaluate(
     world.on_main(lambda: note_versions(workspace, [record]))
     pictures = sorted(folder.pictures.glob("*.png"))
     document = {"id": record.id, "name": record.name, "path": folder.path, "pictures": pictures, **result}
+    own_id = short_id(workspace, record.id)
     shown = [
-        f"Evaluation {record.id} ({record.name}) is done: {folder.path}",
+        f"Evaluation {own_id} ({record.name}) is done: {folder.path}",
         *([_score_table(result)] if result["metrics"] else []),
         f"Data: {record.identity['dataset']}, version {record.identity['fingerprint']}",
         *result.get("notes", []),
@@ -55,7 +57,13 @@ def evaluate(
         shown.append("This result is from an earlier version. `ssl3d rescore` adds its twin and its floor.")
     if seen := result.get("seen_shapes"):
         shown.append(f"The run was pretrained on {seen:,} of these shapes. `ssl3d report` leaves them out.")
-    return Reply(document if world.is_main else None, shown, then=world.leave)
+    return Reply(
+        document if world.is_main else None,
+        shown,
+        then=world.leave,
+        next_step=["predict", own_id, "FILE_OR_FOLDER"] if folder.model.exists() else ["report"],
+        alone=own_id if id_alone else None,
+    )
 
 
 def _score_table(result: dict[str, Any]) -> Any:
@@ -91,5 +99,5 @@ def rescore(
         except (BadInput, WorkFailed) as error:
             notes = [str(error)]
         problems += [f"{record.run} {record.name}: {note}" for note in notes]
-    shown = [*problems, f"Completed {counted(len(rescored), 'evaluation')}. Next: ssl3d report"]
-    return Reply({"rescored": rescored, "problems": problems}, shown)
+    shown = [*problems, f"Completed {counted(len(rescored), 'evaluation')}."]
+    return Reply({"rescored": rescored, "problems": problems}, shown, next_step=["report"])

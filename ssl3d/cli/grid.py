@@ -87,16 +87,16 @@ def grid(
             document, [status_table(rows), *document.get("scripts", ()), *ending, _forecast(document)]
         )
     if chosen.name == "slurm" and not wait:
-        ending.append(f"Submitted {counted(document['jobs'], 'job')}. See `ssl3d status` and `ssl3d ui`.")
+        ending.append(f"Submitted {counted(document['jobs'], 'job')}. `ssl3d ui` follows them in MLflow.")
         if document["left"]:
             ending.append(
                 f"The queue has no room for {document['left']} more. Launch again later, or --wait."
             )
-        return Reply(document, ending)
+        return Reply(document, ending, next_step=["status", "--ablation", spanned.name])
     unfinished = [row for row in rows if not is_finished(row)]
     published = _publish(workspace, document) if any(row["state"] == "done" for row in rows) else []
     shown = [*_scores(rows), *[status_table(unfinished)] * bool(unfinished), *ending, *published]
-    return Reply(document, shown, failed=bool(unfinished))
+    return Reply(document, shown, failed=bool(unfinished), next_step=_log_of_a_failure(workspace, rows))
 
 
 def _read_grid(
@@ -156,16 +156,26 @@ def _publish(workspace: Workspace, document: dict[str, Any]) -> list[str]:
 @command
 def status(workspace: Workspace, ablation: _Launched = None) -> Reply:
     """Show where each run stands, and why any has failed."""
-    from ssl3d.grid.watch.status import survey
+    from ssl3d.grid.watch.status import is_finished, survey
     from ssl3d.grid.watch.table import hours_lines, left_out_lines, status_table, summary
 
     document = survey(workspace, ablation)
     rows = document["runs"]
     ending = [*hours_lines(rows), summary(rows)] if rows else [f"There are no runs in {workspace.root}."]
+    report = ["report", *(["--ablation", ablation] if ablation else [])]
     return Reply(
         document,
         [*[status_table(rows)] * bool(rows), *document["problems"], *left_out_lines(document), *ending],
+        next_step=report if rows and all(map(is_finished, rows)) else _log_of_a_failure(workspace, rows),
     )
+
+
+def _log_of_a_failure(workspace: Workspace, rows: list[dict[str, Any]]) -> list[str]:
+    """Return the command that shows the first failed run's log, or no words if none has failed."""
+    from ssl3d.grid.watch.status import has_failed
+    from ssl3d.runs import short_id
+
+    return next((["logs", short_id(workspace, row["id"])] for row in rows if has_failed(row)), [])
 
 
 @app.command()

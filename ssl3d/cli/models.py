@@ -85,8 +85,9 @@ def import_(
     from ssl3d.models import import_checkpoint
 
     values = read_assignments(settings or [])
-    return _written(import_checkpoint(checkpoint, values, out.expanduser().resolve()))
+    path = import_checkpoint(checkpoint, values, out.expanduser().resolve())
+    return _written(path, "evaluate", out, "task=probe", "dataset=composite-1k")
 
 
-def _written(path: Path) -> Reply:
-    return Reply({"path": str(path)}, [f"Wrote {path}"])
+def _written(path: Path, *next_step: object) -> Reply:
+    return Reply({"path": str(path)}, [f"Wrote {path}"], next_step=next_step)

@@ -80,4 +80,5 @@ def pack(
     return Reply(
         {**(stored.document or {}), "recognised": recognised, "notes": packed.notes},
         [*packed.notes, *stored.shown],
+        next_step=stored.next_step,
     )

@@ -22,9 +22,7 @@ def sync(workspace: Workspace) -> Reply:
 
     synced = tracking.sync(workspace)
     document = {"tracking_uri": synced.tracking_uri, "updated": synced.updated, "problems": synced.problems}
-    return Reply(
-        document, [f"Runs updated in {synced.tracking_uri}: {synced.updated}. See them with `ssl3d ui`."]
-    )
+    return Reply(document, [f"Runs updated in {synced.tracking_uri}: {synced.updated}."], next_step=["ui"])
 
 
 @app.command()

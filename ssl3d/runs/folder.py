@@ -19,6 +19,8 @@ from ssl3d.runs.metric_log import MetricLog
 from ssl3d.runs.mlflow_ids import run_id_for
 
 FORMAT = 1
+_SHORTEST_ID = 6
+_ID_PATTERNS = ("runs/*/", "runs/*/evaluations/*/", "evaluations/*/")
 Document = Literal["record", "progress", "result", "failure"]
 State = Literal["planned", "running", "stopped", "failed", "done"]
 
@@ -209,11 +211,21 @@ def all_runs(workspace: Workspace) -> list[Folder]:
     return _folders_in(workspace.runs)
 
 
+def short_id(workspace: Workspace, id: str) -> str:
+    """Return the first six characters of an id, or as many more as tell it from the workspace's others."""
+    paths = (path for pattern in _ID_PATTERNS for path in workspace.root.glob(pattern))
+    short = id[:_SHORTEST_ID]
+    for other in {path.name for path in paths} - {id}:
+        while other.startswith(short) and short != id:
+            short = id[: len(short) + 1]
+    return short
+
+
 def find_folder(workspace: Workspace, text: str) -> Folder:
     """Return the run, or else the evaluation, whose id starts with `text`. MLflow's Run IDs work too."""
     text = run_id_for(workspace, text)
     ids: list[str] = []
-    for pattern in ("runs/*/", "runs/*/evaluations/*/", "evaluations/*/"):
+    for pattern in _ID_PATTERNS:
         paths = list(workspace.root.glob(pattern))
         matches = [path for path in paths if text and path.name.startswith(text)]
         if len(matches) == 1:
