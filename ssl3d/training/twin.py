@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ssl3d.core.errors import BadInput, Damaged, WorkFailed
+from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
@@ -100,3 +101,4 @@ def _gather_statistics(
                 views = pretext.prepare(division.own_part(batch))
                 with torch.autocast(device.type, torch.bfloat16, enabled=run.train.uses_bf16(device)):
                     pretext(views)
+                heartbeat.progress()  # Ranks that mostly wait for each other's statistics would seem stuck.
