@@ -11,8 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from ssl3d.core.workspace import Workspace
+from ssl3d.geometry import make_patches
 
 ROOT = Path(__file__).parents[2]
 SSL3D = sys.executable, "-m", "ssl3d"
@@ -138,15 +140,14 @@ class Site:
     def log(self, run):
         return "".join(log["text"] for log in self.ssl3d("logs", run["id"], "--lines", 10_000)["logs"])
 
-    def ranks(self, job=None):
+    def ranks(self):
         """The living processes of the jobs' ranks, in the order of their ranks."""
         found = []
         for process in self.login.children(recursive=True):
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, KeyError):  # A dying process has no variables.
                 if process.name().startswith("python") and "submitit.core._submit" in process.cmdline():
-                    found.append((process.environ(), process))
-        found = [(own, process) for own, process in found if job in (None, own["SLURM_JOB_ID"])]
-        return [process for _, process in sorted(found, key=lambda pair: pair[0]["SLURM_PROCID"])]
+                    found.append((process.environ()["SLURM_PROCID"], process))
+        return [process for _, process in sorted(found, key=lambda pair: pair[0])]
 
 
 def finish(process, status=0):
@@ -159,8 +160,14 @@ def output(process):
     return finish(process)[0]
 
 
+@pytest.fixture(scope="session")
+def _compiled_kernels():
+    """The site's user cannot add to numba's cache in the checkout, so every site would compile anew."""
+    make_patches(torch.rand(1, 64, 3), 8, 8)
+
+
 @pytest.fixture
-def site():
+def site(_compiled_kernels):
     path = f"{os.environ['PATH']}:/usr/sbin"
     tools = ("slurmctld", "slurmd", "slurmdbd", "mariadbd", "munged", "ip", "unshare", "nsenter")
     usable = all(shutil.which(tool, path=path) for tool in tools) and os.geteuid() == 0

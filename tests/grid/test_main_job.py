@@ -1,8 +1,11 @@
 """`full`, shrunk by overrides, on real shapes and on a site where everything goes wrong."""
 
 import json
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
@@ -13,53 +16,78 @@ pytestmark = pytest.mark.cluster
 LAUNCHER = Path(__file__).parents[2] / "launchers" / "grid.py"
 SHRUNK = [
     *("--ablation", "full", "--only", "encoder=transformer,pointmlp", "--only", "dataset=scannet"),
-    *("encoder.preset=tiny", "pretext.preset=tiny", "points=64", "train.steps=60", "train.batch_size=64"),
-    *("engine=deepspeed", "train.checkpoint_every=3", "monitor.every=0"),
+    *("encoder.preset=tiny", "pretext.preset=tiny", "points=64", "train.steps=5", "train.batch_size=8"),
+    *("engine=deepspeed", "train.checkpoint_every=1", "monitor.every=0"),
     *("cluster.nodes=2", "cluster.cpus=2", "cluster.stall=20"),
 ]
 PROBE = "evaluate={task: probe, dataset: modelnet40, limit: 400}"
 SCORE = "modelnet40/probe-limit400/svm_accuracy"
 COMPILED = "--only", "encoder=transformer", "--only", "pretext=mae", "train.compile=true"
+# Scalar code needs no trial builds, and compiles several times faster.
+QUICK_COMPILER = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+NAME = "{SLURM_JOB_ID}-{SLURM_SRUN_COMM_PORT}.{SLURM_PROCID}"
+# While the folder ~/held exists, a rank stays at its third step until its file there is deleted.
+HOLDING = f"""
+import contextlib, itertools, os, pathlib, time
+from ssl3d.core.heartbeat import heartbeat
+step, steps = heartbeat.step, itertools.count(1)
+def holding_step():
+    step()
+    if next(steps) == 3:
+        name = "{NAME}".format(**os.environ)
+        with contextlib.suppress(FileNotFoundError):
+            (file := pathlib.Path.home() / "held" / name).touch()
+        while file.exists():
+            time.sleep(0.2)
+            step()
+heartbeat.step = holding_step
+"""
 
 
-def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(site, slow, real_data, until):
-    def launch(*words):
-        out, err = (process := site.spawn("python", LAUNCHER, *words, "--json")).communicate()
+def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(site, real_data, until):
+    def launch(*words, **environment):
+        process = site.spawn("python", LAUNCHER, *words, "--json", **environment)
+        out, err = process.communicate()
         assert process.returncode == 0, err + "".join(site.log(run) for run in site.runs() if run["cause"])
         return json.loads(out)
 
-    def narrowed(*words):
-        """The shrunk grid, with these filters in place of its choice of encoders."""
-        return *SHRUNK[:2], *SHRUNK[4:], *words
+    def held_job():
+        """Give both ranks of a run that has a checkpoint to resume from."""
+        attempts = defaultdict(list)
+        for rank in site.ranks():
+            with suppress(psutil.Error, KeyError):  # It has ended meanwhile.
+                if (file := held / NAME.format(**rank.environ())).exists():
+                    attempts[file.stem].append(rank)
+        return next((ranks for ranks in attempts.values() if len(ranks) == 2), None)
 
-    def ranks_in_training():
-        """Wait for a two-host run that has a checkpoint to resume from."""
-        for run in site.runs():
-            writer = Folder(Path(run["path"])).writer()
-            is_midway = run["state"] == "running" and 3 < run.get("step", 0) < 40
-            if is_midway and writer and len(ranks := site.ranks(writer.slurm_job)) == 2:
-                return ranks
-        return None
+    def let_go():
+        for file in list(held.iterdir()):
+            file.unlink()
 
-    slow.unlink()
-    site.ssl3d("data", "pack", real_data / "modelnet40", "--name", "modelnet40", "--up", "z")
+    site.start()
+    site.plugin(HOLDING)
+    site.ssl3d("data", "pack", real_data / "modelnet40", "--name", "modelnet40", "--up", "z", "--points", 256)
     site.ssl3d("data", "pack", real_data / "scenes", "--name", "scannet")
-    launch(*narrowed(*COMPILED), PROBE, "--wait")
-    slow.touch()
+    launch(*SHRUNK[:2], *SHRUNK[4:], *COMPILED, PROBE, **QUICK_COMPILER)
+    until(lambda: not site.queue(), pause=1)
+    (held := site.home / "held").mkdir()
+    held.chmod(0o777)
     assert launch(*SHRUNK, PROBE)["jobs"] > 25
 
-    frozen = until(ranks_in_training, pause=0.5)[1]
+    _, frozen = until(held_job, pause=0.5)
     frozen.suspend()
+    let_go()
     until(lambda: not frozen.is_running())
     for fault, remedy in [("cut", "mend"), ("kill", "start")]:
-        victim, peer = until(ranks_in_training, pause=0.5)[:: 1 if fault == "kill" else -1]
+        victim, peer = until(held_job, pause=0.5)[:: 1 if fault == "kill" else -1]
         node = victim.environ()["SLURMD_NODENAME"]
         site.admin(f"site {fault} {node}")
+        let_go()
         until(lambda: not peer.is_running())  # noqa: B023
         site.admin(f"site {remedy} {node}")
-    until(ranks_in_training, pause=0.5)
+    until(held_job, pause=0.5)
     site.user(f"scancel {' '.join(site.queue()[::2])}")
-    slow.unlink()
+    held.rename(site.home / "released")
 
     runs = launch(*SHRUNK, PROBE, "--wait")["runs"]
     trained = [run for run in runs if run["pretext"] != "none"]
@@ -73,13 +101,11 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
     assert scores == {run["name"]: run["metrics"][SCORE] for run in runs}
     assert all(score > 0.1 for name, score in scores.items() if name.startswith("transformer"))
 
-    resumed = [run for run in trained if "Resuming at step" in site.log(run)]
+    resumed = [Path(run["path"]) for run in trained if "Resuming at step" in site.log(run)]
     assert len(resumed) >= 2
-    weights = {run["id"]: Path(run["path"], "model", "model.safetensors").read_bytes() for run in resumed}
-    for run in resumed:
-        chosen = "--only", f"encoder={run['encoder']}", "--only", f"pretext={run['pretext']}"
-        site.workspace.runs.joinpath(run["id"]).rename(site.home / run["id"])
-        launch(*narrowed(*chosen), "evaluate=[]")
+    interrupted = [path.rename(site.home / path.name) for path in resumed]
+    assert launch(*SHRUNK, "evaluate=[]")["jobs"] == len(resumed)
     until(lambda: not site.queue(), pause=1)
-    for run in resumed:
-        assert Path(run["path"], "model", "model.safetensors").read_bytes() == weights[run["id"]]
+    weights = Path("model", "model.safetensors")
+    for again, first in zip(resumed, interrupted, strict=True):
+        assert (again / weights).read_bytes() == (first / weights).read_bytes()
