@@ -5,4 +5,5 @@ import sys
 from ssl3d.cli.main import main
 
 if __name__ == "__main__":
-    main(["grid", *sys.argv[1:]])
+    sys.argv.insert(1, "grid")
+    main()

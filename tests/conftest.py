@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -28,6 +29,13 @@ def pytest_configure(config):
     # DeepSpeed and the commands take any GPU that they see, and all but the `gpu` tests expect a CPU.
     if not config.option.markexpr.startswith("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Every training ends with a collection, which would go through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

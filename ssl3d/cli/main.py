@@ -9,6 +9,7 @@ import typer
 
 from ssl3d import __version__
 from ssl3d.cli import bench, clean, data, evaluate, grid, models, pack, pretrain, results, use
+from ssl3d.core.allocator import lean_process
 from ssl3d.core.errors import BadInput, Stopped, WorkFailed
 from ssl3d.core.restarts import restartable
 
@@ -45,13 +46,14 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("ssl3d")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
-    try:
-        # Only a process of its own may be restarted, and not a program that calls this function.
-        with restartable() if arguments is None else nullcontext():
-            app(arguments, prog_name="ssl3d")
-    except (BadInput, WorkFailed, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInput) else 1)
-    except Stopped as stop:
-        print(stop, file=sys.stderr)
-        sys.exit(1)
+    # Only a process of its own may be ended or restarted, and not a program that calls this function.
+    with lean_process() if arguments is None else nullcontext():
+        try:
+            with restartable() if arguments is None else nullcontext():
+                app(arguments, prog_name="ssl3d")
+        except (BadInput, WorkFailed, OSError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, BadInput) else 1)
+        except Stopped as stop:
+            print(stop, file=sys.stderr)
+            sys.exit(1)

@@ -1,7 +1,11 @@
 """What becomes of freed memory. That is a process-wide choice, so one for commands and jobs."""
 
+import atexit
 import ctypes
+import gc
+import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +13,31 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 _is_keeping = False
+
+
+def collect_garbage_sparingly() -> None:
+    """Search the whole heap less often, which took a third of the imports' time. Young cycles go as ever."""
+    gc.set_threshold(*gc.get_threshold()[:2], 300)
+
+
+@contextmanager
+def lean_process() -> Iterator[None]:
+    """Wrap a command. It exits without taking the libraries apart object by object, which takes a second."""
+    status = None
+
+    def end() -> None:
+        if isinstance(status, int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    collect_garbage_sparingly()
+    atexit.register(end)  # It runs after the handlers that the libraries will register.
+    try:
+        yield
+    except SystemExit as ending:
+        status = ending.code
+        raise
 
 
 def keep_freed_memory() -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
+from ssl3d.core.allocator import collect_garbage_sparingly
 from ssl3d.core.errors import LockLost, Restart, Stopped
 from ssl3d.core.stalls import join_group, leave_group
 from ssl3d.core.workspace import Workspace
@@ -37,6 +38,7 @@ class Order:
 def main() -> None:
     orders, answers = SimpleQueue[Order](), os.dup(1)
     threading.Thread(target=_read_orders, args=[orders], daemon=True).start()
+    collect_garbage_sparingly()
     start_log()
     answer = DONE
     while answer in (DONE, FAILED):

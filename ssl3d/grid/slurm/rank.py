@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from ssl3d.core.allocator import collect_garbage_sparingly
 from ssl3d.core.errors import LockLost, Stopped
 from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.restarts import restartable
@@ -28,6 +29,7 @@ def run_rank(workspace: Workspace, submission: Submission, job: Job) -> None:
     # A warning waits until the work listens for it, and does nothing once that is over.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
     signal.signal(signal.SIGUSR2, lambda *_: None)
+    collect_garbage_sparingly()
     start_log()
     submission.use_plugins()
     index, attempt = this_attempt()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -151,9 +152,13 @@ def average_in_bf16(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future
 
 def _import_deepspeed() -> None:
     logging.disable(logging.WARNING)  # DeepSpeed announces on import that it has found no GPU.
+    # Its autotuner would import MLflow, which takes longer than all the rest, unless this entry forbids it.
+    mlflow = sys.modules.setdefault("mlflow", None)  # type: ignore[arg-type]
     try:
         skip_deepspeed_operators()
     finally:
+        if not mlflow:
+            del sys.modules["mlflow"]
         logging.disable(logging.NOTSET)
     # Neither its doubts about our optimiser nor its use of deprecated calls is the user's concern.
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
