@@ -105,7 +105,7 @@ def _plan(part: str, scratch: Workspace, given: Values) -> Callable[[], list[Row
 
 
 def _plan_exchange(scratch: Workspace, given: Values, gpu: bool) -> Callable[[], list[Row]]:
-    """It takes the ranks that torchrun or srun has started, or else starts two on this machine."""
+    """Return the timing of the exchange, on the ranks of torchrun or srun, or else on two local ones."""
     from ssl3d.bench.exchange import time_exchange
 
     started = Place.from_environment().ranks

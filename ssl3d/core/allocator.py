@@ -41,7 +41,10 @@ def lean_process() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """On a CPU, faulting in fresh pages for each activation can take half of a network's time."""
+    """Make the allocator keep what is freed.
+
+    On a CPU, faulting in fresh pages for each activation can take half of a network's time.
+    """
     global _is_keeping
     _is_keeping = True
     _configure({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})

@@ -132,7 +132,10 @@ def _require_kernels(index: int) -> None:
 
 
 def _runs_on(target: str, capability: int) -> bool:
-    """Machine code (`sm_80`) runs on later cards of its generation, and PTX (`compute_80`) on any later."""
+    """Tell whether code that was built for `target` runs on a card of that compute capability.
+
+    Machine code (`sm_80`) runs on later cards of its generation, and PTX (`compute_80`) on any later.
+    """
     kind, _, number = target.partition("_")
     built = int(number.rstrip("af"))
     return built <= capability and (kind == "compute" or built // 10 == capability // 10)

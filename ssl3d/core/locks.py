@@ -40,7 +40,7 @@ def writer_of(folder: Path) -> Beat | None:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[Path]:
-    """Be the folder's one writer, and yield the fence.
+    """Lock the folder for writing, and yield the fence.
 
     Jobs queue for a cache or a dataset. A run's folder is one job's, so that is locked without `wait`: a
     living writer raises `Busy`, unless it is an earlier job for that run, which SLURM has lost.
@@ -76,7 +76,10 @@ def _held(folder: Path) -> list[Path]:
 
 
 def _take(held: Path) -> bool:
-    """A rename replaces a folder only if that is empty, so of several at once exactly one succeeds."""
+    """Try to take the lock, and return whether that succeeded.
+
+    A rename replaces a folder only if that is empty, so of several at once exactly one succeeds.
+    """
     draft = held.parent.with_name(f".{held.name}{PARTIAL}")
     try:
         (draft / held.name).mkdir(parents=True)

@@ -2,5 +2,5 @@
 
 
 def as_text(cell: str) -> str:
-    """What a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return the text, with a leading apostrophe if a spreadsheet would run it as a formula."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

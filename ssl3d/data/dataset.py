@@ -34,12 +34,12 @@ class _OpenShard(io.FileIO):
 
 @lru_cache(_FILES_KEPT_OPEN)
 def _opened(folder: Path, file: str, reader: object) -> io.FileIO:
-    """Each `reader` opens a shard anew, since it may have been repaired. They share the limit."""
+    """Return an open shard. Each `reader` opens it anew, since it may have been repaired."""
     return _OpenShard(folder / file)
 
 
 class Dataset(Finite):
-    """Shards in a workspace. As a source, it is its train split."""
+    """A dataset that is stored as shards. Pretraining reads its train split."""
 
     def __init__(self, workspace: Workspace, name: str) -> None:
         manifest = Manifest.load(workspace, name)

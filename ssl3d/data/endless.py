@@ -12,7 +12,10 @@ from ssl3d.data.stream import Pace, RankSlice, Source, Stream
 
 
 class Endless(Source):
-    """Each chunk of a substream has a seed of its own. A CPU and a GPU draw different shapes from it."""
+    """Shapes that are generated during training, and never stored.
+
+    Each chunk of a substream has a seed of its own. A CPU and a GPU draw different shapes from it.
+    """
 
     def __init__(self, name: str, generated: GeneratedSet) -> None:
         self.info = generated.info(name)

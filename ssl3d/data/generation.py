@@ -115,7 +115,7 @@ def _complete_shards(
 
 @contextmanager
 def _thread_pool(workers: int | None) -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
-    """Workers, and the event that tells them to give up.
+    """Yield the workers, and the event that tells them to give up.
 
     Threads suffice, since tensor code releases the interpreter lock, and no kill can orphan them. Each
     computes on one core, because torch rounds differently when it splits an operation.

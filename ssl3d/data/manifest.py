@@ -16,7 +16,7 @@ _SHARED = "It is a shared dataset: tell its owner, or take its folder out of SSL
 
 @dataclass(frozen=True)
 class Manifest:
-    """It holds neither the dataset's name nor its path, so the folder can be renamed or moved."""
+    """A dataset's description. It holds no name or path, so the folder can be renamed or moved."""
 
     fingerprint: str
     points: int

@@ -47,7 +47,7 @@ def _shares(weights: Sequence[float]) -> list[Fraction]:
 
 
 class Mixture(Source):
-    """Every micro-batch holds the members in proportion, and each goes through epochs of its own."""
+    """Several datasets in fixed proportions in every micro-batch. Each has epochs of its own."""
 
     def __init__(self, info: DatasetInfo, members: Sequence[Source], weights: Sequence[float]) -> None:
         self.info = info

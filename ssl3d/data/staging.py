@@ -44,7 +44,10 @@ def staged(source: Path, shards: Sequence[Shard], fingerprint: str) -> Iterator[
 
 @contextmanager
 def _shared_folder(scratch: Path, fingerprint: str) -> Iterator[Path]:
-    """Every user of a copy holds a shared lock beside it. A local disk has `flock`, and a kill lets go."""
+    """Yield the node's copy of a dataset, which its last user deletes.
+
+    Every user holds a shared lock beside it. A local disk has `flock`, and a kill releases that.
+    """
     root = scratch.expanduser() / f"ssl3d-shards-{os.getuid()}"
     root.mkdir(mode=0o700, exist_ok=True)
     if root.lstat().st_uid != os.getuid():

@@ -171,7 +171,10 @@ class Finetune(ProtocolTask, ClassifierTask):
         return self.concluded(evaluation, train, lambda: self._score(evaluation, test))
 
     def _preprocessing(self, evaluation: Evaluation) -> Preprocessing:
-        """Farthest points are sampled once, not at every step. The test view is a prefix of them."""
+        """Return how shapes are read: as farthest points, of which the test view is a prefix.
+
+        They are sampled once, and not at every step.
+        """
         stored = evaluation.dataset.info.points
         kept = min(stored, math.ceil(evaluation.points * _SURPLUS))
         return replace(

@@ -16,7 +16,7 @@ _ALIGNED_BY = 4096
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """It takes the first `points` of a normalised cloud, unless a protocol of fine-tuning says otherwise."""
+    """How a stored cloud becomes a network's input: by default its first `points`, normalised."""
 
     points: int
     farthest_of: int | None = None

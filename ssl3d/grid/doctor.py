@@ -98,7 +98,7 @@ def _trials(
 
 
 def _trial(run: RunSettings, values: Values, ranks: int, *, on_gpu: bool) -> Values:
-    """On a GPU this is the ablation's own run, cut short. A CPU gets the tiny networks."""
+    """Return the settings of a short run: on a GPU the ablation's own, and on a CPU tiny networks."""
     if on_gpu:
         trial = {key: value for key, value in values.items() if not key.startswith("monitor")}
         trial |= {"train.epochs": None, "train.steps": 60, "train.log_every": 10}

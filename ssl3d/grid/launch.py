@@ -21,7 +21,7 @@ class Launched(NamedTuple):
 
 
 class Launcher(ABC):
-    """Does whatever of a plan is neither done nor under way."""
+    """A launcher starts the work of a plan that is neither done nor under way."""
 
     name: ClassVar[str]
 

@@ -20,6 +20,6 @@ class MlflowEncoder:
 
 
 def _load_pyfunc(folder: str) -> MlflowEncoder:
-    """MLflow's documentation gives this name to the one function that a `loader_module` must have."""
+    """Return the model. MLflow's documentation requires this name of a `loader_module`'s function."""
     open_model(folder).verify()
     return MlflowEncoder(folder)

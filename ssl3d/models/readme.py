@@ -86,7 +86,7 @@ def _about(model: Model) -> str:
 
 
 def _front_matter(title: str, kind: str, scores: Sequence[Scores]) -> str:
-    """It names no licence, which is the author's to choose within the data's terms."""
+    """Return the card's YAML header. It names no licence, which is the author's to choose."""
     front: dict[str, Any] = {"library_name": "ssl3d", "tags": ["point-cloud", "3d", kind]}
     if kind == "encoder":
         front["pipeline_tag"] = "feature-extraction"

@@ -16,7 +16,7 @@ class ControlSettings(PretextSettings):
 
 
 class Control(Pretext):
-    """It only holds the encoder: a run saves it without a step."""
+    """The pretext `none`. It only holds the encoder, which a run saves without a step."""
 
     def prepare(self, batch: Batch) -> None:
         raise TypeError("The control is not trained.")

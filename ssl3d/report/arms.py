@@ -25,6 +25,7 @@ class Label(NamedTuple):
 
 @dataclass(eq=False)
 class Arm:
+    """The runs that differ only in their seed."""
     settings: dict[str, Any]
     """All that is hashed but the seed, under dotted keys."""
     encoder: Label
@@ -116,7 +117,10 @@ def _differences(
 
 
 def _value(arm: Arm, key: str) -> Any:
-    """A setting that was added later is hashed only once it is set, and 0.1.0 did not hash plugins."""
+    """Return an arm's value of a setting, as people know it.
+
+    A setting that was added later is hashed only once it is set, and 0.1.0 did not hash plugins.
+    """
     settings = flatten(arm.runs[min(arm.runs)].record.settings)
     if key == "init" and settings.get(
         key

@@ -32,7 +32,7 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Sheet:
-    """Its charts share their colours and their vertical axis."""
+    """Charts that share their colours and their vertical axis."""
 
     title: str
     across: str

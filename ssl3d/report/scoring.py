@@ -24,7 +24,7 @@ class Leak(NamedTuple):
 
 
 class Scoring:
-    """It holds one protocol's scores by shape. Those of a large study are too many to hold at once."""
+    """One protocol's scores by shape. Those of a large study are too many to hold at once."""
 
     def __init__(self, protocol: Protocol, problems: list[str]) -> None:
         self.protocol = protocol

@@ -16,7 +16,7 @@ class Sweep(NamedTuple):
 
     validation: dict[Arm, Sample | None]
     chosen: Arm | None
-    """It is None while an arm with a test score lacks its validation score."""
+    """The arm that is best on validation shapes, or None while one with a test score lacks that score."""
 
 
 def sweeps_among(arms: Collection[Arm], protocol: Protocol, metric: str) -> list[Sweep]:

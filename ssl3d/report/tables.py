@@ -24,6 +24,7 @@ _DETAILS = ("miou_", "miou.", "iou_", "silhouette_", "accuracy_std")
 
 @dataclass(eq=False)
 class Cell:
+    """One arm's score in a table."""
     arm: Arm
     lacking: list[str]
     """The states of the seeds that have no score yet."""
@@ -33,7 +34,7 @@ class Cell:
     """The score on the whole test split, which differs where leaked shapes are left out."""
     twin: Sample | None = None
     gain: Interval | None = None
-    """It is over the twin in a frozen task, and over the from-scratch control in any other."""
+    """The gain over the twin in a frozen task, and over the from-scratch control in any other."""
     over_floor: Interval | None = None
     seen: int = 0
     """The number of test shapes that were in the arm's pretraining data."""
@@ -46,7 +47,7 @@ class Cell:
 class Row(NamedTuple):
     label: Label
     controls: list[Cell]
-    """There are several where the pretexts pool differently, or see different numbers of points."""
+    """The untrained arms. There are several where the pretexts differ in pooling or in points."""
     cells: dict[Label, Cell]
 
 
@@ -72,7 +73,7 @@ class Floor(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
-    """It keeps the conclusions, and none of the scores by shape that they rest on."""
+    """One metric of one protocol for every arm, with the conclusions but not the scores by shape."""
 
     protocol: Protocol
     metric: str

@@ -27,7 +27,7 @@ State = Literal["planned", "running", "stopped", "failed", "done"]
 
 @dataclass(frozen=True)
 class Record:
-    """What is to be done, fully resolved. It is all that a job needs besides the workspace."""
+    """A planned run or evaluation, fully resolved. It is all that a job needs besides the workspace."""
 
     id: str
     name: str
@@ -166,7 +166,7 @@ class Folder:
         return "stopped" if self.file("progress").exists() else "planned"
 
     def cause(self) -> str | None:
-        """Why the last attempt failed, or what of it is damaged."""
+        """Return why the last attempt failed, or which of its files is damaged."""
         try:
             self.read("result")
             return (self.read("failure") or {}).get("cause")
@@ -184,7 +184,7 @@ class Folder:
         self.file("failure").unlink(missing_ok=True)
 
     def locked(self) -> AbstractContextManager[Path]:
-        """Be the folder's one writer, or raise `Busy`."""
+        """Lock the folder for writing, or raise `Busy`."""
         return locked(self.path, wait=False)
 
     def writer(self) -> Beat | None:

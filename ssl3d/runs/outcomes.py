@@ -18,6 +18,8 @@ _HEADLINES = ("svm_accuracy", "miou", "instance_miou", "accuracy", "map", "silho
 
 @dataclass(frozen=True)
 class Outcome:
+    """A run or evaluation as its folder shows it now: its state, and its result or the cause of its failure.
+    """
     folder: Folder
     record: Record
     state: str
@@ -25,7 +27,7 @@ class Outcome:
     """The stored result, which is empty until the work is done."""
     cause: str | None = None
     remark: str = ""
-    """What tells an evaluation from others with its record's name."""
+    """The words that tell an evaluation from others with its record's name."""
     is_outdated: bool = False
     """Whether the evaluation's dataset was packed anew since, or its task's code has changed."""
 

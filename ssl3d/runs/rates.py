@@ -20,7 +20,7 @@ class Rate(NamedTuple):
     """The `encoder`, `pretext` and `points` of the run's settings."""
     hardware: str
     clouds_per_second: float
-    """On each device."""
+    """The rate on each device."""
     source: str
     """`runs`, `doctor` or `bench`."""
 

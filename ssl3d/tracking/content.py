@@ -63,7 +63,7 @@ class Content:
     parameters: dict[str, str]
     tags: dict[str, str]
     histories: dict[str, History]
-    """By the tag that tells how much of each has been sent. The pretraining's is first."""
+    """The histories, by the tag that tells how much of each has been sent. The pretraining's is first."""
     pictures: list[Artifact]
 
     @property

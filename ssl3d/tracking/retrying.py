@@ -18,7 +18,7 @@ PAUSES = (0.0, 1.0, 2.0, 4.0)
 
 
 class RetryingClient:
-    """It has the methods of the client that it wraps."""
+    """An MLflow client whose calls are tried again after a passing error."""
 
     def __init__(self, client: MlflowClient) -> None:
         self._client = client

@@ -83,7 +83,7 @@ class Store:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Be the workspace's one writer to MLflow. Any failure becomes a `WorkFailed`."""
+        """Open the store as the workspace's one writer to MLflow. Any failure becomes a `WorkFailed`."""
         for library in ("mlflow", "alembic", "urllib3"):  # They chatter, and they quote the URI.
             logging.getLogger(library).setLevel(logging.CRITICAL)
         with locked(self.folder):
@@ -98,7 +98,7 @@ class Store:
                 ) from None
 
     def cause_of(self, error: Exception) -> str:
-        """Word an error. Its message may hold the URI in any encoding, so credentials leave only its kind."""
+        """Return an error's message, or only its kind if the URI has credentials, which it might repeat."""
         if self.uri != self.shown_uri:
             return getattr(error, "error_code", type(error).__name__)
         return str(error).strip().partition("\n")[0][:300].rstrip(".")

@@ -98,9 +98,9 @@ class Difference(NamedTuple):
     """How a gradient differs from the eager one."""
 
     factor: float
-    """Its norm over the eager one's."""
+    """The ratio of its norm to the eager one's."""
     angle: float
-    """In radians."""
+    """The angle between the two, in radians."""
 
 
 class Reference:

@@ -32,7 +32,10 @@ _SLOWEST_DISK = 2e6
 
 
 class Checkpoints:
-    """Training waits only for the copy to the host. A thread writes that, until `wait` or `close` returns."""
+    """A run's checkpoints, which are written beside the training.
+
+    Training waits only for the copy to the host. A thread writes that, until `wait` or `close` returns.
+    """
 
     def __init__(self, folder: Path, every: int | None, world: World) -> None:
         self.folder, self.every, self.world = folder, every, world

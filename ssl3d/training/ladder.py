@@ -62,7 +62,8 @@ def rungs(settings: TrainSettings, device: torch.device, strategy: Strategy) -> 
 
 
 class Ladder:
-    """Chooses how one training runs. Every rank makes one, and all choose alike."""
+    """The choice of a rung: how fast a path one training takes. Every rank makes one, and all choose alike.
+    """
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class MetricLogger:
-    """Use it as a context manager. Rank 0 writes, and on the other ranks it does nothing."""
+    """The writer of a run's curves and progress. It is a context manager, and only rank 0 writes."""
 
     def __init__(
         self, folder: Folder, settings: TrainSettings, first_step: int, world: World, notes: Mapping[str, Any]
@@ -54,7 +54,7 @@ class MetricLogger:
             self.file.close()
 
     def start_clock(self) -> None:
-        """Start-up and compiling cost device time, but are no part of the rate."""
+        """Start timing the rate, of which start-up and compiling are no part."""
         self.lap = self.lap[0], time.monotonic()
 
     def advance(self) -> None:

@@ -48,7 +48,7 @@ def _can_be_probed(data: DatasetInfo) -> bool:
 
 
 class Monitor:
-    """It classifies each of some training shapes by all the others, so that no curve shows test data."""
+    """The periodic probe. It classifies training shapes by each other, so that no curve shows test data."""
 
     def __init__(self, encoder: Encoder, points: torch.Tensor, labels: torch.Tensor, every: int, steps: int):
         self.encoder, self.points, self.labels, self.every, self.steps = encoder, points, labels, every, steps

@@ -92,7 +92,7 @@ def _learn(run: RunSettings, record: Record, workspace: Workspace, folder: Folde
 
 
 def _set_aside_scores(workspace: Workspace, run: Folder) -> None:
-    """Evaluations that have begun before their run has a model are of lost weights, or of snapshots."""
+    """Set aside the evaluations that began before the run had a model, except those of its snapshots."""
     for folder in run.evaluations():
         if folder.result() or folder.model.exists() or folder.log.path.exists():
             record = folder.record()

@@ -41,9 +41,9 @@ def _by_torchrun() -> bool:
 
 
 def _typed_in_a_shell() -> bool:
-    """Under `srun -n2 --pty bash` a command has a task's variables, but no other task runs it.
+    """Tell whether the command was typed in an interactive shell, and so has a process group of its own.
 
-    An interactive shell gives each command a process group of its own.
+    Under `srun -n2 --pty bash` a command has a task's variables, but no other task runs it.
     """
     return bool(psutil.Process().terminal()) and os.getpgrp() != os.getsid(0)
 

@@ -87,7 +87,10 @@ class RungFailures:
             note.unlink(missing_ok=True)
 
     def _fatal_rungs(self) -> list[str]:
-        """One death may be a node's fault, so it takes two to warn the other runs off an unproven rung."""
+        """Return the rungs that killed the processes which tried them.
+
+        One death may be a node's fault, so it takes two to warn the other runs off an unproven rung.
+        """
         victims, own_group = defaultdict(set), heartbeat.beat().group
         for note in self.folder.glob("*.trying"):
             rung, training, *_ = note.name.split(".")

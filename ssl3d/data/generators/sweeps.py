@@ -111,6 +111,6 @@ def sample_by_area(
 
 
 def _area(first: Tensor, second: Tensor) -> Tensor:
-    """Of the parallelograms between edges (B, 3, ...). On a CPU this is faster than `torch.cross`."""
+    """Return the areas of the parallelograms between edges (B, 3, ...), faster than `torch.cross` does."""
     (a, b, c), (d, e, f) = first.unbind(1), second.unbind(1)
     return ((b * f - c * e) ** 2 + (c * d - a * f) ** 2 + (a * e - b * d) ** 2).sqrt()

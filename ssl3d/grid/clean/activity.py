@@ -15,7 +15,7 @@ from ssl3d.runs.lineage import start_of
 
 
 class Activity:
-    """One look at the workspace and the queue."""
+    """The work that is under way in a workspace at one moment."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace

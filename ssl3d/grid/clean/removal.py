@@ -88,7 +88,7 @@ def _delete(part: Part) -> str:
 
 
 def _lock(held: ExitStack, folder: Path, *, wait: bool) -> None:
-    """A lock needs a little room. Where there is none, no other process can begin anything either."""
+    """Lock a folder, unless the disk is too full for that. Then no other process can begin work either."""
     try:
         held.enter_context(locked(folder, wait=wait))
     except OSError as error:

@@ -24,7 +24,7 @@ class Size(NamedTuple):
 
 
 class Sizes:
-    """It follows no link, and looks at each folder once."""
+    """The sizes of files and folders. It follows no link, and looks at each folder once."""
 
     def __init__(self) -> None:
         self._known: dict[Path, Size] = {}

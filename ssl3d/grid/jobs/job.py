@@ -16,7 +16,7 @@ def dataset_key(name: str) -> str:
 @dataclass(frozen=True)
 class Job:
     kind: Kind
-    """What it begins with. Building an untrained control counts as evaluating."""
+    """The kind of its first work. Building an untrained control counts as evaluating."""
     name: str
     """The name of its run, or of the dataset that it generates."""
     run: Record | None = None
@@ -29,5 +29,7 @@ class Job:
 
     @property
     def keys(self) -> list[str]:
-        """The ids of its runs and evaluations, or its dataset's key. By them later launches know it."""
+        """The ids of its runs and evaluations, or its dataset's key. Later launches recognise the job by
+        them.
+        """
         return [record.id for record in self.records] or [dataset_key(self.name)]

@@ -25,7 +25,7 @@ _MODEST_WITH_GPUS, _MODEST_WITHOUT = 24, 0.1
 
 
 class LocalLauncher(Launcher):
-    """It leaves no work to others: it waits for a run's present writer, and carries on if that one stops."""
+    """The launcher for this machine. If another process is writing a run, it waits and then carries on."""
 
     name = "local"
 

@@ -27,7 +27,7 @@ class Combination:
     values: Values
     evaluations: list[Values]
     other_axes: Values
-    """What tells it from the combinations that have the same main axes."""
+    """The settings that tell it from the combinations with the same main axes."""
     swept: tuple[str, ...] = ()
     """The keys that vary for its encoder, pretext and dataset, even if it leaves them at their defaults."""
 
@@ -98,7 +98,7 @@ class Ablation:
             return str(beside.resolve()) if (beside := file.parent / path).exists() else path
 
         def with_paths(values: Values) -> Values:
-            """A path in the file is looked for beside the file first."""
+            """Return the values with their paths resolved, beside the file first."""
             own = (key for key in _PATHS if isinstance(values.get(key), str) and key not in overrides)
             return values | {key: located(values[key]) for key in own}
 

@@ -166,7 +166,7 @@ def _pretraining(plan: Plan, run: Record, network: Network, models: int) -> _Wor
 
 
 def _evaluation(plan: Plan, record: Record, of: Network, models: int, encoded: set[str]) -> _Work:
-    """`encoded` holds the datasets whose features the run's other evaluations have counted."""
+    """Return an evaluation's work. `encoded` holds the datasets whose features are counted already."""
     task: Any = task_of(record)
     data = task.source(plan.workspace, plan.describe)
     sizes = {split: min(count, task.limit or count) for split, count in data.splits.items()}

@@ -63,7 +63,7 @@ def grown(plan: Plan) -> Listing:
         planned.name = runs[planned.id].name
 
     def left_out(before: list[LeftOut], now: dict[str, str]) -> list[LeftOut]:
-        """These are no results. The whole file says anew what it lacks, and a part only for itself."""
+        """Return what is left out. A whole launch replaces the list, and a partial one only its entries."""
         kept = [entry for entry in before if plan.ablation.is_part and entry.name not in plan.considered]
         return kept + [LeftOut(name=name, reason=reason) for name, reason in now.items()]
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class _Located(BadInput):
-    """Its message already names the run or evaluation."""
+    """Bad input whose message already names the run or evaluation."""
 
 
 class Plan:

@@ -18,7 +18,10 @@ _FILLS_A_GPU = 1e-5
 
 
 class Speeds:
-    """It goes by the kind of hardware with the most `rates` that tell something of the `planned` networks."""
+    """The time that a cloud takes in each network.
+
+    It uses the kind of hardware with the most `rates` that tell something of the `planned` networks.
+    """
 
     def __init__(self, rates: Iterable[Rate], planned: Collection[Network]) -> None:
         self.hardware = "H100"

@@ -75,7 +75,7 @@ def arrays_of(plan: Plan, jobs: Sequence[Job], cluster: Cluster, site: Site) -> 
 
     @cache
     def for_generating() -> Cluster:
-        """Generating needs no GPU, so it asks for none in the others' partition, or else in any."""
+        """Return a request without a GPU if the site takes one, in the others' partition or else in any."""
         without = single.replace(gpus=0), site.fit(cluster.replace(gpus=0, nodes=1))
         return next(
             (asked for asked in without if single.gpus and site.runs_without_gpu(plan.workspace, asked)),

@@ -169,7 +169,7 @@ def _submit_array(workspace: Workspace, array: Array, ids: dict[str, str]) -> bo
 
 @contextmanager
 def _clean_environment() -> Iterator[None]:
-    """submitit calls sbatch with this process's own environment."""
+    """Hide the shell's SLURM defaults, since submitit calls sbatch with this process's environment."""
     removed = {key: os.environ.pop(key) for key in os.environ.keys() - slurm.clean_environment().keys()}
     try:
         yield

@@ -54,7 +54,7 @@ class SubmittedJob:
 
 
 class Queue:
-    """One look at all jobs of a workspace."""
+    """The state of all of a workspace's jobs at one moment."""
 
     def __init__(self, workspace: Workspace, *, ask_slurm: bool = True, strict: bool = False) -> None:
         """Unless `strict`, a SLURM that does not answer counts as an empty queue."""
@@ -74,7 +74,7 @@ class Queue:
 
     @cached_property
     def by_key(self) -> dict[str, SubmittedJob]:
-        """For each piece of work, the job that has it now, or else the last that had."""
+        """The job that has each run, evaluation or dataset now, or else the last that had it."""
         return {key: job for job in [*self.jobs, *self.live] for key in job.keys}
 
     def has_dropped(self, writer: Beat) -> bool:

@@ -34,7 +34,7 @@ def hours_lines(rows: Sequence[RunStatus]) -> list[str]:
 
 
 def status_table(rows: Sequence[RunStatus]) -> str:
-    """Failures come last, next to the prompt. It is plain text, since rich takes seconds for a grid."""
+    """Return the runs as plain text, with failures last, next to the prompt. rich would take seconds."""
     headings = ["id", "run", "state", "steps", "clouds/s", "left", "probe", "evaluated", "note"]
     lines = [
         headings,

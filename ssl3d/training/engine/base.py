@@ -30,7 +30,10 @@ def mean_of(each: Sequence[Scalars]) -> Scalars:
 
 
 class Engine(ABC):
-    """Use it as `with make_engine(...).started() as engine`. A subclass is one way to step."""
+    """What takes the optimiser's steps. Each subclass is one way to step.
+
+    Use it as `with make_engine(...).started() as engine`.
+    """
 
     optimiser: GuardedAdamW
     prepared: Prepared

@@ -44,7 +44,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of_vector(cls, named: Mapping[str, Tensor], shard: Tensor, place: int | None) -> "Layout":
-        """The parameters are views of one vector, and `shard` is that or its part number `place`."""
+        """Return the layout of parameters that view one vector. `shard` is that, or its part number `place`.
+        """
         first, pieces = (place or 0) * len(shard), []
         for name, parameter in named.items():
             offset = int(parameter.storage_offset()) - first
