@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ssl3d.data import write_dataset
-from ssl3d.grid.jobs.worker import do_job
+from ssl3d.grid.jobs.execution import do_job
 from ssl3d.grid.launch import Launched
 from ssl3d.grid.local.launcher import LocalLauncher
 from ssl3d.grid.plan.remaining import jobs_left

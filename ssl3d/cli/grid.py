@@ -186,7 +186,7 @@ def logs(
     lines: Annotated[int, typer.Option(min=1, help="How many of each log's last lines.")] = 100,
 ) -> Reply:
     """Show the logs of a run's jobs, oldest first."""
-    from ssl3d.grid.watch.control import log_files, tail
+    from ssl3d.grid.watch.logs import log_files, tail
     from ssl3d.runs import find_folder
 
     folder = find_folder(workspace, run)
@@ -203,11 +203,11 @@ def cancel(
     ablation: _Launched = None,
 ) -> Reply:
     """Stop the workspace's jobs. Running ones save first, so launching again resumes them."""
-    from ssl3d.grid.watch import control
+    from ssl3d.grid.watch import cancelling
     from ssl3d.grid.watch.status import survey
     from ssl3d.grid.watch.table import summary
 
-    count = control.cancel(workspace, runs or (), ablation)
+    count = cancelling.cancel(workspace, runs or (), ablation)
     document = survey(workspace, ablation)
     return Reply(
         {"cancelled": count, **document}, [f"Cancelled {counted(count, 'job')}.", summary(document["runs"])]

@@ -34,7 +34,7 @@ class Card(NamedTuple):
     """What nvidia-smi said in place of the above."""
 
 
-class Build(NamedTuple):
+class TorchBuild(NamedTuple):
     """A CUDA build of torch, with the oldest driver and the compute capabilities that it supports."""
 
     tag: str
@@ -48,9 +48,9 @@ class Build(NamedTuple):
 
 
 BUILDS = (
-    Build("cu130", 580, range(75, 130)),
-    Build("cu126", 525, range(50, 100)),
-    Build("cu129", 525, range(75, 130)),
+    TorchBuild("cu130", 580, range(75, 130)),
+    TorchBuild("cu126", 525, range(50, 100)),
+    TorchBuild("cu129", 525, range(75, 130)),
 )
 
 

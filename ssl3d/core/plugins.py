@@ -25,7 +25,7 @@ _NEVER_OWN = {"ssl3d", "torch", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     """The text of a Python module, and the file that it was read from."""
 
     path: str
@@ -39,7 +39,7 @@ class Source:
             return ast.parse("")
 
 
-_sources: dict[str, Source] = {}
+_sources: dict[str, ModuleSource] = {}
 """Each module's text as this process first read it, so that a later edit does not change a hash."""
 
 
@@ -91,7 +91,7 @@ def _named() -> list[str]:
 class _Frozen(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """Imports stored texts. Each module keeps its `__file__`, and so finds the data files beside it."""
 
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(self, sources: Mapping[str, ModuleSource]) -> None:
         self.sources, self.texts = sources, {source.path: source.text for source in sources.values()}
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -113,15 +113,15 @@ class _Frozen(MetaPathFinder, SourceLoader):  # type: ignore[misc]
 @cache
 def _serve(path: str) -> None:
     stored = read_document(Path(path), version=FORMAT, remedy="Launch again.")["modules"]
-    sources = {name: Source(**source) for name, source in stored.items()}
+    sources = {name: ModuleSource(**source) for name, source in stored.items()}
     _sources.update(sources)
     sys.meta_path.insert(0, _Frozen(sources))
 
 
-def _with_helpers(modules: Iterable[str]) -> dict[str, Source]:
+def _with_helpers(modules: Iterable[str]) -> dict[str, ModuleSource]:
     """Return those modules, and all of the user's own that they import, at the top or in a function."""
     pending = list(modules)
-    packages, followed, found = set(map(_package, pending)), set[str](), dict[str, Source]()
+    packages, followed, found = set(map(_package, pending)), set[str](), dict[str, ModuleSource]()
     while pending:
         if (name := pending.pop()) in followed or not _is_own(name, packages):
             continue
@@ -149,12 +149,12 @@ def _is_own(module: str, packages: set[str]) -> bool:
     return any({"site-packages", "dist-packages"}.isdisjoint(Path(place).parts) for place in places)
 
 
-def _read(name: str) -> Source | None:
+def _read(name: str) -> ModuleSource | None:
     if name not in _sources:
         spec = _find(name)
         path = spec.origin if spec else getattr(sys.modules.get(name), "__file__", None)  # as `__main__` has
         if path and path.endswith(".py") and Path(path).is_file():
-            _sources[name] = Source(str(Path(path).absolute()), decode_source(Path(path).read_bytes()))
+            _sources[name] = ModuleSource(str(Path(path).absolute()), decode_source(Path(path).read_bytes()))
     return _sources.get(name)
 
 
@@ -169,7 +169,7 @@ def _find(name: str) -> ModuleSpec | None:
     return PathFinder.find_spec(name.rpartition(".")[2], list(folders)) if folders else None
 
 
-def _imports(name: str, source: Source) -> Iterator[str]:
+def _imports(name: str, source: ModuleSource) -> Iterator[str]:
     """Yield every name that a module's imports could stand for."""
     package = name if Path(source.path).stem == "__init__" else name.rpartition(".")[0]
 

@@ -36,6 +36,7 @@ _SHAPES_PER_KEPT_CLASS = 4
 
 class Task(Component):
     """A downstream task. A subclass declares its settings as fields, and overrides `run`."""
+
     dataset: str
     """One packed or generated dataset. Its `val` split, if it has one, counts as training data."""
     limit: int | None = Field(None, ge=2)

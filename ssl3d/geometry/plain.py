@@ -8,7 +8,7 @@ Nothing here reads a value back to the host, so a CUDA graph can record it.
 import torch
 from torch import Tensor
 
-from ssl3d.geometry.blocks import blocks
+from ssl3d.geometry.chunks import chunks
 from ssl3d.geometry.precision import by_products
 
 DISTANCES_LIMIT = 2**22
@@ -31,7 +31,7 @@ def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distan
     """Fill `index` and `distances` (B, Q, k) from `queries` (B, Q, D) and `points` (B, N, D)."""
     k = index.shape[2]
     measure = _measure_products if points.is_cuda and by_products(points) else _measure_differences
-    for clouds, rows in blocks(queries, points, DISTANCES_LIMIT):
+    for clouds, rows in chunks(queries, points, DISTANCES_LIMIT):
         with torch.autocast(points.device.type, enabled=False):
             squares = measure(queries[clouds, rows].to(distances.dtype), points[clouds].to(distances.dtype))
         ordered = squares.nan_to_num_(torch.inf, torch.inf).clamp_(min=floor).sort(stable=True)

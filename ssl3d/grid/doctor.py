@@ -21,7 +21,8 @@ from ssl3d.grid.plan.plan import Plan, is_control
 from ssl3d.grid.slurm import commands as slurm
 from ssl3d.grid.slurm.arrays import Site
 from ssl3d.grid.slurm.cluster import Cluster
-from ssl3d.grid.watch.control import cancel, log_files, tail
+from ssl3d.grid.watch.cancelling import cancel
+from ssl3d.grid.watch.logs import log_files, tail
 from ssl3d.grid.watch.status import RunStatus, is_finished
 from ssl3d.runs import Folder
 from ssl3d.runs.environment import software

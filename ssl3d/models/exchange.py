@@ -20,7 +20,7 @@ from ssl3d.encoders.dgcnn import DgcnnSettings
 from ssl3d.encoders.pointnet2 import PointNet2Settings
 from ssl3d.encoders.size import SizedEncoder
 from ssl3d.encoders.transformer import TransformerSettings
-from ssl3d.models.checkpoints import read_checkpoint
+from ssl3d.models.foreign import read_checkpoint
 from ssl3d.models.official import encoder_keys
 from ssl3d.models.store import Model, ModelCard, refuse_file, refuse_to_replace, save_weights
 from ssl3d.models.strict import check_shapes

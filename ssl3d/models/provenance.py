@@ -23,7 +23,7 @@ class Lesson(NamedTuple):
     terms: str
 
 
-class Scores(NamedTuple):
+class TaskScores(NamedTuple):
     dataset: str
     task: str
     """With the settings that set it apart."""
@@ -35,7 +35,7 @@ class Scores(NamedTuple):
 class Provenance:
     lessons: list[Lesson] = field(default_factory=list)
     """From the first to the last."""
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[TaskScores] = field(default_factory=list)
 
 
 def provenance_of(model: Model) -> Provenance | None:
@@ -102,9 +102,9 @@ def _scores_these_weights(evaluation: Folder, run: Folder, model: Model) -> bool
     )
 
 
-def _scores(evaluation: Folder) -> Iterator[Scores]:
+def _scores(evaluation: Folder) -> Iterator[TaskScores]:
     metrics = (evaluation.result() or {}).get("metrics", {})
     if numbers := {name: x for name, x in metrics.items() if isinstance(x, int | float)}:
         record = evaluation.record()
         dataset, _, task = without_step(record).partition("/")
-        yield Scores(dataset, task, record.settings.get("split") or "test", numbers)
+        yield TaskScores(dataset, task, record.settings.get("split") or "test", numbers)

@@ -16,7 +16,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.core.files import atomically
 from ssl3d.core.settings import digest
 from ssl3d.encoders import ENCODERS
-from ssl3d.models.provenance import Provenance, Scores, provenance_of
+from ssl3d.models.provenance import Provenance, TaskScores, provenance_of
 from ssl3d.models.store import Model, refuse_file
 
 README = "README.md"
@@ -85,7 +85,7 @@ def _about(model: Model) -> str:
     return "\n\n".join([*parts, "## Scores", _scores(provenance)]) + "\n"
 
 
-def _front_matter(title: str, kind: str, scores: Sequence[Scores]) -> str:
+def _front_matter(title: str, kind: str, scores: Sequence[TaskScores]) -> str:
     """Return the card's YAML header. It names no licence, which is the author's to choose."""
     front: dict[str, Any] = {"library_name": "ssl3d", "tags": ["point-cloud", "3d", kind]}
     if kind == "encoder":

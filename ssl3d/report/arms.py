@@ -26,6 +26,7 @@ class Label(NamedTuple):
 @dataclass(eq=False)
 class Arm:
     """The runs that differ only in their seed."""
+
     settings: dict[str, Any]
     """All that is hashed but the seed, under dotted keys."""
     encoder: Label

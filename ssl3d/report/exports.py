@@ -113,8 +113,8 @@ def as_latex(tables: Iterable[Table]) -> str:
 def _score_tables(table: Table) -> Iterator[str]:
     """Yield the table in parts that each fit a page."""
     parts = []
-    for columns, blocks in grouped(table.blocks, lambda block: block.columns).items():
-        rows = [(block.title("pretrained on"), row) for block in blocks for row in block.rows]
+    for columns, subtables in grouped(table.subtables, lambda subtable: subtable.columns).items():
+        rows = [(subtable.title("pretrained on"), row) for subtable in subtables for row in subtable.rows]
         parts += [(columns, rows[x : x + _MOST_ROWS]) for x in range(0, len(rows), _MOST_ROWS)]
     key = " ".join(_key(table))
     for number, (columns, rows) in enumerate(parts, 1):

@@ -25,11 +25,12 @@ _DETAILS = ("miou_", "miou.", "iou_", "silhouette_", "accuracy_std")
 @dataclass(eq=False)
 class Cell:
     """One arm's score in a table."""
+
     arm: Arm
     lacking: list[str]
     """The states of the seeds that have no score yet."""
     sample: Sample | None = None
-    """It is None while no seed has a score."""
+    """The score over the seeds, or None while no seed has one."""
     whole: Sample | None = None
     """The score on the whole test split, which differs where leaked shapes are left out."""
     twin: Sample | None = None
@@ -51,7 +52,7 @@ class Row(NamedTuple):
     cells: dict[Label, Cell]
 
 
-class Block(NamedTuple):
+class Subtable(NamedTuple):
     """The rows of one pretraining dataset, under as many columns as fit a screen or a page."""
 
     dataset: str
@@ -141,15 +142,15 @@ class Table:
         return sorted({self.place(arm)[1] for arm in self.shown if not arm.is_control})
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def subtables(self) -> list[Subtable]:
         """The table in pieces, from the smallest pretraining dataset to the largest."""
-        groups, blocks = self._rows_by_dataset(), []
+        groups, subtables = self._rows_by_dataset(), []
         for start in range(0, len(self.columns) or 1, _MOST_COLUMNS):
             columns = tuple(self.columns[start : start + _MOST_COLUMNS])
             for dataset, rows in groups.items():
                 filled = [x for x in rows if x.cells.keys() & set(columns) or not (x.cells or start)]
-                blocks += [Block(dataset, columns, filled)] if filled else []
-        return blocks
+                subtables += [Subtable(dataset, columns, filled)] if filled else []
+        return subtables
 
     def _rows_by_dataset(self) -> dict[str, list[Row]]:
         arms = _own_rows(self.shown)

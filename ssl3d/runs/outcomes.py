@@ -18,8 +18,8 @@ _HEADLINES = ("svm_accuracy", "miou", "instance_miou", "accuracy", "map", "silho
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run or evaluation as its folder shows it now: its state, and its result or the cause of its failure.
-    """
+    """A run or evaluation as its folder shows it now: its state, and its result or why it failed."""
+
     folder: Folder
     record: Record
     state: str

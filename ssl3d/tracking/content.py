@@ -59,7 +59,7 @@ class History:
 class Content:
     run: Outcome
     began: int
-    """In milliseconds."""
+    """When it began, in milliseconds."""
     parameters: dict[str, str]
     tags: dict[str, str]
     histories: dict[str, History]
@@ -99,7 +99,7 @@ class Content:
                 yield Metric(key, value, int(1000 * entry.time), entry.step)
 
 
-class Control(NamedTuple):
+class ControlRun(NamedTuple):
     """The untrained run that a run is compared with."""
 
     listed: ListedRun
@@ -107,7 +107,7 @@ class Control(NamedTuple):
 
 
 def read_content(
-    store: Store, listed: ListedRun, control: Control | None, budget: int, problems: list[str]
+    store: Store, listed: ListedRun, control: ControlRun | None, budget: int, problems: list[str]
 ) -> Content | None:
     """Return None if the run has no sound record. Curves are read as finely as `budget` points need."""
     folder = Folder(store.workspace.runs / listed.id)
@@ -230,7 +230,7 @@ def _gains(outcome: Outcome, evaluation: str, baseline: Mapping[str, float]) -> 
 
 
 def _labels(
-    store: Store, listed: ListedRun, run: Outcome, evaluations: dict[str, Outcome], control: Control | None
+    store: Store, listed: ListedRun, run: Outcome, evaluations: dict[str, Outcome], control: ControlRun | None
 ) -> dict[str, str]:
     """Return the tags. They hold what may change, and so cannot be a parameter."""
     parts = {"pretraining": run} | evaluations

@@ -21,7 +21,7 @@ from ssl3d.runs.ablations import ListedRun
 from ssl3d.runs.outcomes import read_evaluations
 from ssl3d.runs.versions import versions_stamp
 from ssl3d.tracking import mirror, tags
-from ssl3d.tracking.content import Content, Control, read_content
+from ssl3d.tracking.content import Content, ControlRun, read_content
 from ssl3d.tracking.edits import edits_of, hand_on
 from ssl3d.tracking.experiments import Experiments
 from ssl3d.tracking.ledger import Ledger, Sent, stamp_of
@@ -122,10 +122,10 @@ class _Sync:
         self, ledger: Ledger, members: dict[str, ListedRun], stamps: dict[str, str], budget: int
     ) -> None:
         @cache
-        def control_of(run_id: str | None) -> Control | None:
+        def control_of(run_id: str | None) -> ControlRun | None:
             if not (listed := members.get(run_id or "")):
                 return None
-            return Control(
+            return ControlRun(
                 listed, read_evaluations(self._folder(listed.id), listed.ids, [], listed.forgotten)
             )
 
@@ -155,7 +155,7 @@ class _Sync:
         return track(list(run_ids), title, console=console, transient=True, disable=hidden)
 
     def _send(
-        self, ledger: Ledger, listed: ListedRun, control: Control | None, stamp: str, budget: int
+        self, ledger: Ledger, listed: ListedRun, control: ControlRun | None, stamp: str, budget: int
     ) -> list[str]:
         """Bring one run up to date, and return the keys of its main scores."""
         known = ledger.get(listed.id).mlflow_id

@@ -62,8 +62,7 @@ def rungs(settings: TrainSettings, device: torch.device, strategy: Strategy) -> 
 
 
 class Ladder:
-    """The choice of a rung: how fast a path one training takes. Every rank makes one, and all choose alike.
-    """
+    """The choice of how fast a path one training takes. Every rank makes one, and all choose alike."""
 
     def __init__(
         self,

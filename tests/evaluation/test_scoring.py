@@ -10,7 +10,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.encoders import XYZ, Channels
 from ssl3d.evaluation.corruptions import CORRUPTIONS, STRENGTHS, corrupt
 from ssl3d.geometry import take
-from ssl3d.grid.jobs.worker import do_job
+from ssl3d.grid.jobs.execution import do_job
 from ssl3d.grid.plan.ablation import Ablation
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import jobs_left

@@ -14,7 +14,7 @@ from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import jobs_left
 from ssl3d.grid.slurm.arrays import Site, arrays_of
 from ssl3d.grid.slurm.cluster import Cluster
-from ssl3d.grid.slurm.stages import in_stages
+from ssl3d.grid.slurm.splitting import split_by_resources
 from ssl3d.models import ModelCard, export_point_mae, import_checkpoint, open_model, save_model
 from ssl3d.report.study import read_study
 
@@ -43,7 +43,7 @@ def test_each_stage_and_each_longer_budget_waits_for_the_run_that_it_continues(w
     waits = sorted((steps[job.run.id], [steps[id] for id in job.needs]) for job in jobs)
     assert waits == [(5, [10]), (5, [20]), (5, [40]), (10, []), (20, [10]), (40, [20])]
     submitted = set()
-    for array in arrays_of(plan, in_stages(plan, jobs, ()), Cluster(), Site()):
+    for array in arrays_of(plan, split_by_resources(plan, jobs, ()), Cluster(), Site()):
         assert all(submitted.issuperset(job.needs) for job in array.jobs)
         submitted.update(*(job.keys for job in array.jobs))
 

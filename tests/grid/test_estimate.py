@@ -12,7 +12,7 @@ from ssl3d.core.files import write_document
 from ssl3d.encoders import ENCODERS, Encoder, EncoderSettings, Encoding, Level
 from ssl3d.grid.plan.ablation import Ablation
 from ssl3d.grid.plan.estimate import estimate, estimate_lines
-from ssl3d.grid.plan.operations import Network, count_operations
+from ssl3d.grid.plan.operations import Workload, count_operations
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import jobs_left
 from ssl3d.grid.watch.table import hours_lines
@@ -57,7 +57,7 @@ def test_a_network_costs_the_same_under_any_name(workspace):
 )
 def test_unmeasured_rates_are_near_the_documented_targets(encoder, target):
     run = RunSettings.read({"encoder": encoder, "pretext": "byol", "pretext.mask": "dropout", "dataset": "x"})
-    assert 0.6 < target * count_operations(Network.of(run.dump() | {"points": 1024})).h100_seconds < 1.7
+    assert 0.6 < target * count_operations(Workload.of(run.dump() | {"points": 1024})).h100_seconds < 1.7
 
 
 class WideSettings(EncoderSettings):
@@ -88,7 +88,7 @@ def test_a_plugin_is_counted_even_if_it_reads_values(monkeypatch, caplog):
 
     def counted(does):
         run = {"encoder": {"name": "wide", "does": does}, "pretext": {}, "points": 1000}
-        return count_operations(Network.of(run).with_head(1000))
+        return count_operations(Workload.of(run).with_head(1000))
 
     head = 500 * 256 + 256 * 256 + 256 * 50
     for does in ("reshape in place", "nothing odd", "read values"):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ssl3d.geometry.blocks import blocks
+from ssl3d.geometry.chunks import chunks
 from ssl3d.geometry.cuda.ranks import rank
 from ssl3d.geometry.precision import by_products
 
@@ -22,7 +22,7 @@ def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distan
         # Axis by axis, neighbouring threads then read neighbouring addresses.
         queries, points = (cloud.to(distances.dtype).mT.contiguous().mT for cloud in (queries, points))
     with torch.cuda.device_of(points):
-        for clouds, rows in blocks(queries, points, DISTANCES_LIMIT):
+        for clouds, rows in chunks(queries, points, DISTANCES_LIMIT):
             ranks = _measure(queries[clouds, rows], points[clouds], integer, on_tensor_cores)
             _select(ranks, floor_rank, index[clouds, rows], distances[clouds, rows].view(integer))
 

@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ssl3d.runs import Record
+from ssl3d.runs import Folder, Record
 
 Kind = Literal["generate", "pretrain", "evaluate"]
 
 
 def dataset_key(name: str) -> str:
     return f"dataset:{name}"
+
+
+def keys_in(folder: Folder) -> set[str]:
+    """Return the ids of a run or evaluation, and of the evaluations inside it."""
+    return {part.path.name for part in [folder, *folder.evaluations()]}
 
 
 @dataclass(frozen=True)

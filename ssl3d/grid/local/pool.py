@@ -23,7 +23,7 @@ from ssl3d.core.stalls import StallWatch
 from ssl3d.data.workers import most_workers
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import FAILS, FORMAT, STARTS, Submission
-from ssl3d.grid.local.worker import DONE, FAILED, RESTART, STOPPED, Order
+from ssl3d.grid.local.worker import DONE, FAILED, RESTART, STOPPED, JobRequest
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import usable_ranks
 from ssl3d.grid.slurm.cluster import Cluster
@@ -47,14 +47,14 @@ class Worker:
     def gpu(self) -> str:
         return self.environment["CUDA_VISIBLE_DEVICES"]
 
-    def give(self, order: Order, as_rank: dict[str, str]) -> None:
+    def give(self, request: JobRequest, as_rank: dict[str, str]) -> None:
         if as_rank:
             self.end()
         if not self.process:
-            with order.submission.log(order.index).open("a") as log:
+            with request.submission.log(request.index).open("a") as log:
                 # In a session of its own it hears no Ctrl-C. It stops when its input closes.
                 self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", Order.__module__],
+                    [sys.executable, "-P", "-m", JobRequest.__module__],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -65,7 +65,7 @@ class Worker:
         assert self.process.stdin
         self._answer = None
         with suppress(BrokenPipeError):  # Its death shows in its answer.
-            pickle.dump(order, self.process.stdin)
+            pickle.dump(request, self.process.stdin)
 
     def answer(self) -> bytes | None:
         """Return None while it works, then its answer, which is empty if it has died."""
@@ -92,14 +92,14 @@ class Worker:
 class Attempt:
     """The workers that are doing one job, as its ranks."""
 
-    def __init__(self, order: Order, workers: list[Worker]) -> None:
-        self.workers, self.stalls = workers, StallWatch(order.beats, len(workers))
+    def __init__(self, request: JobRequest, workers: list[Worker]) -> None:
+        self.workers, self.stalls = workers, StallWatch(request.beats, len(workers))
         # NCCL needs each rank to see the others' GPUs.
         gpus = ",".join(worker.gpu for worker in workers if worker.gpu)
         shared = {"WORLD_SIZE": str(len(workers)), "CUDA_VISIBLE_DEVICES": gpus, "MASTER_ADDR": "127.0.0.1"}
         for rank, worker in enumerate(workers):
             as_rank = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if workers[1:] else {}
-            worker.give(replace(order, rank=rank, ranks=len(workers)), as_rank)
+            worker.give(replace(request, rank=rank, ranks=len(workers)), as_rank)
 
     def answer(self) -> bytes | None:
         """Return None while the job goes on. A rank that ends early ends it, as the others would wait."""
@@ -177,8 +177,8 @@ class Pool:
         self.submission.add_to_log(index, STARTS)
         beats = self.submission.beats(index, self.starts[index])
         part = replace(job, records=job.records[:1]) if workers[1:] else job
-        order = Order(self.workspace, Submission(self.submission.path), index, part, beats)
-        self.running[index] = Attempt(order, workers)
+        request = JobRequest(self.workspace, Submission(self.submission.path), index, part, beats)
+        self.running[index] = Attempt(request, workers)
 
     def _has_ended(self, index: int, attempt: Attempt, *, reusable: bool) -> bool:
         answer, (first, *others) = attempt.answer(), attempt.workers

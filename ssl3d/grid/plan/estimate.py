@@ -15,7 +15,7 @@ from ssl3d.evaluation.records import task_of
 from ssl3d.evaluation.score import Score
 from ssl3d.evaluation.training_task import TrainingTask
 from ssl3d.grid.jobs.job import Job
-from ssl3d.grid.plan.operations import Network, count_operations
+from ssl3d.grid.plan.operations import Workload, count_operations
 from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import datasets_to_generate, jobs_left
 from ssl3d.grid.plan.speeds import Speeds
@@ -62,7 +62,7 @@ class Estimate(NamedTuple):
 class _Work(NamedTuple):
     """What a run or evaluation has yet to do, and will leave."""
 
-    network: Network
+    network: Workload
     clouds: float
     models: int
     features: int
@@ -143,7 +143,7 @@ def _work_of(plan: Plan, jobs: Sequence[Job]) -> list[_Work]:
     work = []
     for job in jobs:
         assert job.run
-        network, encoded = Network.of(job.run.settings), set[str]()
+        network, encoded = Workload.of(job.run.settings), set[str]()
         models = 2 if is_pretrained(job.run) else 1  # A trained one has its twin.
         for record in job.records:
             if record.run:
@@ -153,7 +153,7 @@ def _work_of(plan: Plan, jobs: Sequence[Job]) -> list[_Work]:
     return work
 
 
-def _pretraining(plan: Plan, run: Record, network: Network, models: int) -> _Work:
+def _pretraining(plan: Plan, run: Record, network: Workload, models: int) -> _Work:
     train = run.settings["train"]
     if not is_pretrained(run):
         return _Work(network.with_head(network.points), 0, models, 0, _FILES_OF_CONTROL + _FILES_BESIDE_RUN)
@@ -165,7 +165,7 @@ def _pretraining(plan: Plan, run: Record, network: Network, models: int) -> _Wor
     return _Work(network, clouds, models + kept, 0, files)
 
 
-def _evaluation(plan: Plan, record: Record, of: Network, models: int, encoded: set[str]) -> _Work:
+def _evaluation(plan: Plan, record: Record, of: Workload, models: int, encoded: set[str]) -> _Work:
     """Return an evaluation's work. `encoded` holds the datasets whose features are counted already."""
     task: Any = task_of(record)
     data = task.source(plan.workspace, plan.describe)

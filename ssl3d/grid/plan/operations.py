@@ -25,7 +25,7 @@ _OUTPUTS, _DECODER_WIDTH = 50, 128
 _H100_FLOPS, _H100_VALUES = 3.7e14, 6e11
 
 
-class Network(NamedTuple):
+class Workload(NamedTuple):
     """What is trained, with its settings as JSON. Without a pretext, the encoder has a task's head."""
 
     encoder: str
@@ -35,13 +35,13 @@ class Network(NamedTuple):
     """Whether the task's head answers for each point."""
 
     @classmethod
-    def of(cls, run: Mapping[str, Any]) -> "Network":
+    def of(cls, run: Mapping[str, Any]) -> "Workload":
         """Return the network of a run with these settings."""
         encoder, pretext = (json.dumps(run[key], sort_keys=True) for key in ("encoder", "pretext"))
         return cls(encoder, pretext, run["points"])
 
-    def with_head(self, points: int, *, per_point: bool = False) -> "Network":
-        return Network(self.encoder, "", points, per_point)
+    def with_head(self, points: int, *, per_point: bool = False) -> "Workload":
+        return Workload(self.encoder, "", points, per_point)
 
 
 class Operations(NamedTuple):
@@ -58,7 +58,7 @@ class Operations(NamedTuple):
         return self.flops / _H100_FLOPS + self.values / _H100_VALUES
 
 
-def count_operations(network: Network) -> Operations:
+def count_operations(network: Workload) -> Operations:
     """Return nothing but zeros, with a warning, for a network that fails. Its runs will tell the rest."""
     encoder = ENCODERS.resolve(json.loads(network.encoder))
     pretext = resolve_pretext(json.loads(network.pretext)) if network.pretext else None
@@ -69,10 +69,12 @@ def count_operations(network: Network) -> Operations:
     return _counted[key]
 
 
-_counted: dict[tuple[Network, type, type], Operations] = {}
+_counted: dict[tuple[Workload, type, type], Operations] = {}
 
 
-def _on_any_device(encoder: EncoderSettings, pretext: PretextSettings | None, network: Network) -> Operations:
+def _on_any_device(
+    encoder: EncoderSettings, pretext: PretextSettings | None, network: Workload
+) -> Operations:
     with suppress(Exception):  # A plugin may need the values of its tensors.
         return _count(encoder, pretext, network, "meta")
     try:
@@ -84,7 +86,7 @@ def _on_any_device(encoder: EncoderSettings, pretext: PretextSettings | None, ne
 
 
 def _count(
-    settings: EncoderSettings, method: PretextSettings | None, network: Network, device: str
+    settings: EncoderSettings, method: PretextSettings | None, network: Workload, device: str
 ) -> Operations:
     clouds, points = _CLOUDS[device], network.points
     counter = _Counter(_calls if device == "meta" else None)

@@ -7,7 +7,7 @@ from itertools import islice
 from statistics import median
 
 from ssl3d.core.errors import BadInput
-from ssl3d.grid.plan.operations import Network, count_operations
+from ssl3d.grid.plan.operations import Workload, count_operations
 from ssl3d.runs.naming import grouped
 from ssl3d.runs.rates import Rate
 
@@ -23,11 +23,11 @@ class Speeds:
     It uses the kind of hardware with the most `rates` that tell something of the `planned` networks.
     """
 
-    def __init__(self, rates: Iterable[Rate], planned: Collection[Network]) -> None:
+    def __init__(self, rates: Iterable[Rate], planned: Collection[Workload]) -> None:
         self.hardware = "H100"
         self.sources: set[str] = set()
         """Where the rates in use came from. It is empty if they are the targets."""
-        self._seconds: dict[Network, float] = {}
+        self._seconds: dict[Workload, float] = {}
         for alike in sorted(grouped(rates, lambda rate: rate.hardware).values(), key=len, reverse=True):
             if telling := _telling(alike, planned):
                 self.hardware = alike[0].hardware
@@ -36,10 +36,10 @@ class Speeds:
                     self.sources.update(rate.source for rate in measured)
                 break
 
-    def is_measured(self, network: Network) -> bool:
+    def is_measured(self, network: Workload) -> bool:
         return network in self._seconds
 
-    def seconds(self, network: Network) -> float:
+    def seconds(self, network: Workload) -> float:
         """Return the device time for one cloud. An unmeasured network is scaled from the most similar."""
         counted = _counted(network)
         if network in self._seconds or not (self._seconds and counted):
@@ -50,9 +50,9 @@ class Speeds:
         return self._seconds[nearest] * counted / _counted(nearest)
 
 
-def _telling(rates: list[Rate], planned: Collection[Network]) -> dict[Network, list[Rate]]:
+def _telling(rates: list[Rate], planned: Collection[Workload]) -> dict[Workload, list[Rate]]:
     """Return the rates of the planned networks, and of a few others."""
-    measured = grouped(rates, lambda rate: Network.of(rate.network))
+    measured = grouped(rates, lambda rate: Workload.of(rate.network))
     needs_large = rates[0].is_on_gpu and any(_counted(network) > _FILLS_A_GPU for network in planned)
     least = _FILLS_A_GPU if needs_large else 0
     own = [network for network in measured if network in planned and _counted(network) > least]
@@ -60,7 +60,7 @@ def _telling(rates: list[Rate], planned: Collection[Network]) -> dict[Network, l
     return {network: measured[network] for network in [*own, *islice(others, _MOST_OTHERS)]}
 
 
-def _counted(network: Network) -> float:
+def _counted(network: Workload) -> float:
     with suppress(BadInput):  # It is a plugin that is not loaded now.
         return count_operations(network).h100_seconds
     return 0

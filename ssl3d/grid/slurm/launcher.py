@@ -16,7 +16,7 @@ from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import datasets_to_generate, jobs_left
 from ssl3d.grid.slurm.arrays import Array, Site, arrays_of
 from ssl3d.grid.slurm.cluster import Cluster
-from ssl3d.grid.slurm.stages import in_stages
+from ssl3d.grid.slurm.splitting import split_by_resources
 from ssl3d.grid.slurm.submit import check_path, coming_work, settled_queue, submit, useful_jobs
 from ssl3d.grid.slurm.watchdog import AT_TIME_LIMIT, NOT_REQUEUED
 from ssl3d.grid.watch.causes import cause_of_end
@@ -52,7 +52,7 @@ class SlurmLauncher(Launcher):
     def forecast(self) -> dict[str, Any]:
         taken = self._taken(useful_jobs(self.workspace, self.queue().live, self.keys))
         whole = jobs_left(self.plan, taken, afresh=self.rerun)
-        jobs = in_stages(self.plan, whole, taken)
+        jobs = split_by_resources(self.plan, whole, taken)
         cost = estimate(self.plan, whole, on_gpu=self.site.fit(self.cluster).gpus > 0)
         return cost._asdict() | {"jobs": len(jobs), "arrays": len(self._arrays(jobs))}
 
@@ -76,7 +76,7 @@ class SlurmLauncher(Launcher):
 
     def _jobs(self, live: Sequence[SubmittedJob]) -> list[Job]:
         taken = self._taken(live)
-        return in_stages(self.plan, jobs_left(self.plan, taken, afresh=self.rerun), taken)
+        return split_by_resources(self.plan, jobs_left(self.plan, taken, afresh=self.rerun), taken)
 
     def _arrays(self, jobs: Sequence[Job]) -> list[Array]:
         check_path(self.workspace)

@@ -12,9 +12,9 @@ from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.restarts import restartable
 from ssl3d.core.stalls import join_group
 from ssl3d.core.workspace import Workspace
+from ssl3d.grid.jobs.execution import do_job, start_log
 from ssl3d.grid.jobs.job import Job
 from ssl3d.grid.jobs.submissions import ENDS, FAILS, Submission
-from ssl3d.grid.jobs.worker import do_job, start_log
 from ssl3d.grid.slurm.watchdog import this_attempt
 from ssl3d.runs import Folder
 

@@ -15,7 +15,7 @@ from ssl3d.data import Batch
 from ssl3d.pretexts import Scalars
 from ssl3d.training.engine.accelerator import accelerated
 from ssl3d.training.engine.base import Engine, mean_of
-from ssl3d.training.engine.optimiser import GuardedAdamW, Layout
+from ssl3d.training.engine.optimiser import GuardedAdamW, ParameterLayout
 from ssl3d.training.parameters import concatenate, make_views
 
 
@@ -42,7 +42,7 @@ class FlatEngine(Engine):
             weights = make_views(model.weights.data, members)  # Only now, since ZeRO moves the vector.
             (shard,) = self.optimiser.param_groups[0]["params"]
             place = self.world.rank if len(shard) < len(weights) else None
-            self.optimiser.adopt(Layout.of_vector(self.learners.named, shard, place))
+            self.optimiser.adopt(ParameterLayout.of_vector(self.learners.named, shard, place))
 
             for treatment, alike in self.learners.alike.items():
                 students = list(alike.values())

@@ -18,7 +18,7 @@ from ssl3d.training.blocks import parameters_outside_blocks, repeated_blocks
 from ssl3d.training.engine.accelerator import accelerated
 from ssl3d.training.engine.base import Engine, mean_of
 from ssl3d.training.engine.lockstep import in_lockstep
-from ssl3d.training.engine.optimiser import GuardedAdamW, Layout, Piece
+from ssl3d.training.engine.optimiser import GuardedAdamW, ParameterLayout, Piece
 
 T = TypeVar("T")
 
@@ -62,11 +62,13 @@ class ModuleEngine(Engine):
         self.objective.to(self.world.device)
         yield _holding(Weights(), (x for x in self.objective.parameters() if x.requires_grad))
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> ParameterLayout:
         if not self.strategy.zero:
-            return Layout.of_parameters(self.learners.named, self.world.device)
+            return ParameterLayout.of_parameters(self.learners.named, self.world.device)
         (shard,) = self.optimiser.param_groups[0]["params"]
-        return Layout.of_vector(self.learners.named, shard, self.world.rank if self.world.size > 1 else None)
+        return ParameterLayout.of_vector(
+            self.learners.named, shard, self.world.rank if self.world.size > 1 else None
+        )
 
     def _held(self, parameter: Tensor) -> Tensor:
         """Return what this rank holds of a parameter between steps."""
@@ -125,13 +127,13 @@ class ShardedEngine(ModuleEngine):
             torch.cuda.current_stream().synchronize()
         return scalars
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> ParameterLayout:
         pieces, offset = [], 0
         for name, parameter in self.learners.named.items():
             pieces.append(self._piece(name, parameter)._replace(offset=offset))
             offset += len(zero3_shard(parameter))
         device = torch.device("cpu") if self.strategy.offload else self.world.device
-        return Layout(pieces, [offset], device, self.world.size > 1)
+        return ParameterLayout(pieces, [offset], device, self.world.size > 1)
 
     def _held(self, parameter: Tensor) -> Tensor:
         return zero3_shard(parameter)

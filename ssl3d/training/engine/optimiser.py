@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     """Where it begins in that tensor."""
 
 
-class Layout(NamedTuple):
+class ParameterLayout(NamedTuple):
     """Where the parameters lie in the tensors that the optimiser is handed."""
 
     pieces: list[Piece]
@@ -38,14 +38,13 @@ class Layout(NamedTuple):
     is_sharded: bool = False
 
     @classmethod
-    def of_parameters(cls, named: Mapping[str, Tensor], device: torch.device) -> "Layout":
+    def of_parameters(cls, named: Mapping[str, Tensor], device: torch.device) -> "ParameterLayout":
         pieces = [Piece(name, 0, x.data.view(-1), holder) for holder, (name, x) in enumerate(named.items())]
         return cls(pieces, [len(piece.weights) for piece in pieces], device)
 
     @classmethod
-    def of_vector(cls, named: Mapping[str, Tensor], shard: Tensor, place: int | None) -> "Layout":
-        """Return the layout of parameters that view one vector. `shard` is that, or its part number `place`.
-        """
+    def of_vector(cls, named: Mapping[str, Tensor], shard: Tensor, place: int | None) -> "ParameterLayout":
+        """Return the layout of parameters that view one vector. `shard` is that, or its part `place`."""
         first, pieces = (place or 0) * len(shard), []
         for name, parameter in named.items():
             offset = int(parameter.storage_offset()) - first
@@ -75,7 +74,7 @@ class GuardedAdamW(torch.optim.Optimizer):
         """Count the step as skipped until `step` is called, since DeepSpeed too may find it not finite."""
         self.lr, self.skipped, self.norms = lr, self._true, self._no_norms
 
-    def adopt(self, layout: Layout) -> None:
+    def adopt(self, layout: ParameterLayout) -> None:
         """Make the moments. Call it once the engine has taken the weights."""
         self.layout = layout
         self.moments = [torch.zeros(2, length, device=layout.device) for length in layout.lengths]

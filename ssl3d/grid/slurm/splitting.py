@@ -8,20 +8,18 @@ from ssl3d.grid.plan.plan import Plan
 from ssl3d.grid.plan.remaining import datasets_to_generate
 
 
-def in_stages(plan: Plan, jobs: Sequence[Job], taken: Container[str]) -> list[Job]:
+def split_by_resources(plan: Plan, jobs: Sequence[Job], taken: Container[str]) -> list[Job]:
     """Return jobs that generate, pretrain or evaluate, each after those that it needs."""
-    staged, generating = [], set()
-    for job in (stage for whole in jobs for stage in _stages(whole)):
+    split, generating = [], set()
+    for job in (part for whole in jobs for part in _split(whole)):
         datasets = datasets_to_generate(plan, job.records)
-        staged += [
-            Job("generate", x) for x in datasets if x not in generating and dataset_key(x) not in taken
-        ]
+        split += [Job("generate", x) for x in datasets if x not in generating and dataset_key(x) not in taken]
         generating.update(datasets)
-        staged.append(replace(job, needs=[*job.needs, *map(dataset_key, datasets)]))
-    return staged
+        split.append(replace(job, needs=[*job.needs, *map(dataset_key, datasets)]))
+    return split
 
 
-def _stages(job: Job) -> Iterator[Job]:
+def _split(job: Job) -> Iterator[Job]:
     records = job.records
     if job.kind == "pretrain":
         yield replace(job, records=records[:1])

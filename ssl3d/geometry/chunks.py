@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 
-def blocks(queries: Tensor, points: Tensor, limit: int) -> Iterator[tuple[slice, slice]]:
+def chunks(queries: Tensor, points: Tensor, limit: int) -> Iterator[tuple[slice, slice]]:
     """Yield slices of the clouds and of their queries, each with at most `limit` distances or one query.
 
     A block holds whole clouds or part of one, so it is contiguous in a (clouds, queries, ...) tensor.
