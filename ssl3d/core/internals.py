@@ -1,9 +1,11 @@
-"""Every use of a private name of torch, DeepSpeed and Accelerate. None of them has a public way.
+"""Every use of a private name of torch, DeepSpeed, Accelerate and submitit. None of them has a public way.
 
 `tests/core/test_internals.py` fails when a library changes one, or when another module uses one.
 """
 
+import shlex
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,3 +62,11 @@ def deepspeed_plugin(config: dict[str, Any]) -> Any:
             """Do nothing. The original serves `transformers` alone, and fails where that is missing."""
 
     return Plugin(hf_ds_config=config, zero3_init_flag=False)
+
+
+def submitit_script(python: str, folder: Path, jobs: int, parameters: dict[str, Any]) -> str:
+    """Return the batch script that submitit would submit. It shows a script only once that is submitted."""
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    command = f"{python} -u -m submitit.core._submit {shlex.quote(str(folder))}"
+    return _make_sbatch_string(command, folder, map_count=jobs if jobs > 1 else None, **parameters)

@@ -163,6 +163,8 @@ def _word(key: str, value: Any) -> str:
         return key if value else f"no_{key}"
     if isinstance(value, str):
         return f"{key}_{value}" if key.endswith(("rotate", "augment")) else value
+    if isinstance(value, list | tuple):
+        return "_".join([key, *(_word("", item) for item in value)])
     if key == "labels":
         return f"{100 * value:.10g}pct"
     return f"{key}{value:.15g}".replace("+", "")

@@ -26,7 +26,7 @@ CONTROL = "none"
 
 
 class NotApplicable(BadInput):
-    """The dataset lacks what the pretext or task needs. A grid leaves such a cell out."""
+    """The dataset lacks what the pretext or task needs. A grid leaves such a combination out."""
 
 
 class RunSettings(Settings):

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import ssl3d
 from ssl3d.core import internals
 
-LIBRARIES = {"torch", "deepspeed", "accelerate"}
+LIBRARIES = {"torch", "deepspeed", "accelerate", "submitit", "mlflow"}
 
 
 def private_names(source):
@@ -71,3 +72,11 @@ def test_the_plugin_overrides_the_method_that_needs_transformers():
     assert "transformers" in inspect.getsource(DeepSpeedPlugin.set_deepspeed_weakref)
     assert "set_deepspeed_weakref()" in inspect.getsource(DeepSpeedPlugin.select)
     assert internals.deepspeed_plugin({"zero_optimization": {"stage": 1}}).zero_stage == 1
+
+
+def test_the_shown_script_has_submitits_own_command(tmp_path):
+    from submitit import SlurmExecutor
+
+    executor = SimpleNamespace(python="python", folder=tmp_path)
+    script = internals.submitit_script("python", tmp_path, 3, {"use_srun": False, "array_parallelism": 2})
+    assert SlurmExecutor._submitit_command_str.fget(executor) in script and "--array=0-2%2" in script

@@ -37,6 +37,14 @@ def test_a_name_tells_each_departure_from_the_protocol(plan, values, name):
     assert plan(values).name == plan(values, seed=3, points=512).name == f"composite-1k/{name}"
 
 
+def test_a_setting_that_is_a_list_enters_the_name(plan, monkeypatch):
+    class Votes(TASKS.entries()["probe"][0]):
+        voters: tuple[int, ...] = (1,)
+
+    monkeypatch.setitem(TASKS.entries(), "votes", (Votes, {}))
+    assert plan({"task": "votes", "voters": ["3", "5"]}).name == "composite-1k/votes-voters_3_5"
+
+
 def test_the_id_follows_what_changes_the_result(plan):
     usual = {"task": "finetune"}
     changes = [{}, {"seed": 1}, {"labels": 0.5}, {"train.epochs": 2}, {"dataset": "composite-2k"}]

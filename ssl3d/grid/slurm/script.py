@@ -11,9 +11,7 @@ from typing import Any
 
 import submitit
 
-# This is the one private name of submitit in use. It offers no public way to see a script unsubmitted.
-from submitit.slurm.slurm import _make_sbatch_string
-
+from ssl3d.core.internals import submitit_script
 from ssl3d.grid.jobs.submissions import FAILS, STARTS, Submission
 from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.watchdog import NOT_REQUEUED
@@ -33,11 +31,8 @@ def executor(submission: Submission, asked: Cluster, code: Path) -> submitit.Slu
 
 def script_text(submission: Submission, asked: Cluster, code: Path) -> str:
     """Return the script that `executor` would submit."""
-    command = f"{_start_of_command(asked)} -u -m submitit.core._submit {shlex.quote(str(submission.path))}"
-    count = len(submission.keys) if len(submission.keys) > 1 else None
-    return _make_sbatch_string(
-        command, submission.path, map_count=count, **_parameters(submission, asked, code)
-    )
+    parameters = _parameters(submission, asked, code)
+    return submitit_script(_start_of_command(asked), submission.path, len(submission.keys), parameters)
 
 
 def _parameters(submission: Submission, asked: Cluster, code: Path) -> dict[str, Any]:
