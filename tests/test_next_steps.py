@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from ssl3d.cli.main import main
-from ssl3d.runs import find_folder, short_id
+from ssl3d.runs import all_runs, find_folder, short_id
 
 
 @pytest.fixture
@@ -44,6 +44,13 @@ def test_each_step_leads_to_the_next_in_the_same_workspace(shell, workspace, cli
     out, _, step = shell(*step, "--no-floor")
     assert "svm_accuracy" in out and step == ["report", "--workspace", str(workspace.root)]
     assert cli("logs", out.split()[1])["id"] == cli("status")["runs"][0]["evaluations"][0]["id"]
+
+    status = "status", "--workspace", workspace.root
+    assert shell(*status)[2][0] == "report"
+    (folder,) = all_runs(workspace)
+    folder.file("result").unlink()
+    folder.record_failure(RuntimeError("It broke."))
+    assert shell(*status)[2][:2] == ["logs", run["id"][:6]]
 
 
 def test_a_short_id_grows_until_it_names_one_folder(workspace):

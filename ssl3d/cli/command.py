@@ -42,7 +42,7 @@ class Reply:
     """A command's answer: `document` for programs, `shown` (texts and tables) for people."""
 
     document: dict[str, Any] | None
-    """None on the ranks that leave the answer to rank 0."""
+    """The JSON answer, or None on the ranks that leave it to rank 0."""
     shown: Sequence[Any] = ()
     failed: bool = False
     then: Callable[[], None] | None = None
@@ -126,7 +126,7 @@ def _show(parts: Sequence[Any]) -> None:
 
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """DeepSpeed and gloo write to descriptor 1 themselves, so swapping `sys.stdout` is not enough."""
+    """Redirect descriptor 1 as well as `sys.stdout`, since DeepSpeed and gloo write to it themselves."""
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)

@@ -30,9 +30,9 @@ class DatasetInfo:
     class_parts: list[list[int]]
     """For each class, its global part ids."""
     stored: bool
-    """False while something must still be generated."""
+    """Whether all of it is on disk, and nothing must still be generated."""
     size: int
-    """Bytes on disk; an estimate until it is stored."""
+    """Its bytes on disk, which are an estimate until it is stored."""
     origin: Mapping[str, Any]
     datasets: list[str]
     """The stored datasets behind it: itself, a mixture's members, or none if it is endless."""

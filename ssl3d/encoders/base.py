@@ -19,16 +19,16 @@ SMALL_PATCHES = {"patches": 32, "patch_size": 16}
 
 class Level(NamedTuple):
     points: Tensor
-    """(B, n, 3)"""
+    """The positions (B, n, 3)."""
     features: Tensor
-    """(B, n, C)"""
+    """The features (B, n, C) at those positions."""
 
 
 class Encoding(NamedTuple):
     pooled: Tensor
-    """(B, D)"""
+    """One feature vector (B, D) for each cloud."""
     levels: tuple[Level, ...]
-    """From fine to coarse."""
+    """The per-point features, from fine to coarse."""
     penalty: Tensor | float = 0.0
     """A regulariser that whoever trains the encoder adds to the loss."""
 

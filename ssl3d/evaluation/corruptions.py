@@ -25,7 +25,7 @@ _POINTS_PER_PIXEL = 8
 
 class Corrupted(NamedTuple):
     clouds: Tensor
-    """(B, M, C)"""
+    """The damaged clouds (B, M, C)."""
     origins: Tensor
     """(B, M): each point's index in the original cloud, or -1 if it was added."""
 

@@ -13,7 +13,7 @@ from ssl3d.geometry.sampling import farthest_points
 
 class Patches(NamedTuple):
     centres: Tensor
-    """(B, G, 3)"""
+    """The centre (B, G, 3) of each patch."""
     points: Tensor
     """(B, G, K, C): coordinates relative to the centres, and then any other channels."""
 

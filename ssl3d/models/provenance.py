@@ -26,7 +26,7 @@ class Lesson(NamedTuple):
 class TaskScores(NamedTuple):
     dataset: str
     task: str
-    """With the settings that set it apart."""
+    """The task's name, with the settings that set it apart."""
     split: str
     metrics: dict[str, float]
 
@@ -34,7 +34,7 @@ class TaskScores(NamedTuple):
 @dataclass(frozen=True)
 class Provenance:
     lessons: list[Lesson] = field(default_factory=list)
-    """From the first to the last."""
+    """The stages of its training, from the first to the last."""
     scores: list[TaskScores] = field(default_factory=list)
 
 

@@ -45,7 +45,7 @@ class Scores:
     network: Hashable = None
     """Methods with the same network start from the same weights, so their seeds are paired."""
     is_random: bool = True
-    """False where there is no seed, and one model is the method."""
+    """Whether a seed drew the models. Where there is none, one model is the method."""
 
     @cached_property
     def sample(self) -> Sample:

@@ -25,9 +25,9 @@ class ShapeScores(NamedTuple):
     """
 
     earned: np.ndarray
-    """(n, G)"""
+    """What each shape earned in each group (n, G)."""
     possible: np.ndarray
-    """(n, G)"""
+    """What each shape could have earned (n, G)."""
     to_others: np.ndarray | None = None
     """(n,): where the shapes are scored against each other, what the others earn because of each."""
 

@@ -20,7 +20,7 @@ from ssl3d.tracking.store import Store, id_of
 
 class Sent(NamedTuple):
     mlflow_id: str | None = None
-    """None until the run has begun."""
+    """Its Run ID, or None until the run has begun."""
     stamp: str = ""
     """A hash of the files that MLflow shows, or empty if the run must be looked at again."""
 

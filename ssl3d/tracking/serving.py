@@ -82,7 +82,7 @@ class _Server(ThreadingTCPServer):
     request_queue_size = 128
     store: Store
     mlflow: _Mlflow | None = None
-    """None if the store is a server itself."""
+    """The local MLflow server, or None if the store is a server itself."""
 
 
 class _Handler(BaseHTTPRequestHandler):

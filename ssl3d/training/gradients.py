@@ -28,8 +28,9 @@ class FastPathFailed(WorkFailed):
 
 
 class Gradients:
-    """Call it with a batch and a seed for the flat gradient, which is valid until the next call.
+    """An objective's forward and backward pass, whether eager, compiled or graphed.
 
+    Call it with a batch and a seed for the flat gradient, which is valid until the next call.
     `in_regions` compiles the network part by part, so that an engine can work between the parts.
     """
 

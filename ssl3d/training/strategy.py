@@ -85,7 +85,7 @@ class Strategy(NamedTuple):
 
     step: Literal["flat", "module"] = "flat"
     zero: int | None = None
-    """None stands for plain Accelerate."""
+    """The ZeRO stage, or None for plain Accelerate."""
     exchange: Literal["fp32", "bf16"] = "fp32"
     offload: bool = False
     config: dict[str, Any] | None = None

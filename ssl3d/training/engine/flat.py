@@ -32,6 +32,8 @@ class FlatModel(nn.Module):
 
 
 class FlatEngine(Engine):
+    """The step on one vector, of which all parameters are views."""
+
     @contextmanager
     def _prepared(self, speed_up: Callable[[], None] | None) -> Iterator[None]:
         self.objective.to(self.world.device)

@@ -37,7 +37,7 @@ def _holding(module: nn.Module, parameters: Iterable[nn.Parameter]) -> nn.Module
 
 
 class ModuleEngine(Engine):
-    """This is plain Accelerate, and ZeRO's stages 0 to 2."""
+    """The step on the real module, for plain Accelerate and ZeRO's stages 0 to 2."""
 
     @contextmanager
     def _prepared(self, speed_up: Callable[[], None] | None) -> Iterator[None]:
@@ -93,7 +93,7 @@ class ModuleEngine(Engine):
 
 
 class ShardedEngine(ModuleEngine):
-    """This is ZeRO's stage 3, under which a rank holds a shard of each parameter.
+    """The step for ZeRO's stage 3, under which a rank holds a shard of each parameter.
 
     DeepSpeed gathers a module's own parameters around its `forward`, but our layers read their children's.
     So it is shown one stand-in for each repeated block, and one module for all that lies outside them.
