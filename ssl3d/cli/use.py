@@ -119,6 +119,7 @@ def predict(
         write, out = write_shapes, out or Path("predictions")
     rows = write(predictor, predictor.inputs(shapes, up, skip_bad, [workspace.root, out], columns), out)
     cells = ([row["name"], row["label"], row["confidence"] and f"{row['confidence']:.2f}"] for row in rows)
-    shown = [] if predictor.kind == "colorizer" else [table(["shape", "class", "confidence"], cells)]
+    chooses = len(predictor.head.get("classes", ())) > 1
+    shown = [table(["shape", "class", "confidence"], cells)] if chooses else []
     document = {"kind": predictor.kind, "predictions": rows, "path": out and out.resolve()}
     return Reply(document, [*shown, f"Wrote {out}"] if out else shown)

@@ -79,15 +79,12 @@ class Inputs:
         """Return a shape with all its points, in its own coordinates."""
         return self.arrays[name] if self.arrays else read_shape(self.files[name], self.columns)
 
-    def clouds(self, points: int) -> Iterator[tuple[str, Cloud]]:
+    def clouds(self, points: int, note_strays: bool = True) -> Iterator[tuple[str, Cloud]]:
         """Yield each name and cloud: sampled, turned to Y up and normalised, as `data pack` does it."""
         if self.files:
-            paths = self.files.values()
-            return self._complete(
-                load_clouds(
-                    paths, points, self.up, columns=self.columns, skip_bad=self.skip_bad, as_is=self.as_is
-                )
-            )
+            options: dict = {"columns": self.columns, "skip_bad": self.skip_bad, "as_is": self.as_is}
+            clouds = load_clouds(self.files.values(), points, self.up, note_strays=note_strays, **options)
+            return self._complete(clouds)
         return (
             (name, sample_cloud(shape, points, self.up, as_is=self.as_is))
             for name, shape in self.arrays.items()

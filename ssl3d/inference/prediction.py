@@ -83,8 +83,8 @@ class Predictor:
                 yield Prediction(name, self.head["classes"][label], confidence)
 
     def _label_points(self, inputs: Inputs) -> Iterator[Prediction]:
-        # Every bad file is found before any answer is given.
-        for name in [name for name, _ in inputs.clouds(1)]:
+        # Every bad file is found before any answer is given. Strays get their nearest point's answer.
+        for name in [name for name, _ in inputs.clouds(1, note_strays=False)]:
             shape = inputs.shape(name)
             outputs, nearest = self._sampled_outputs(shape, inputs)
             if self.kind == "colorizer":
@@ -116,6 +116,8 @@ class Predictor:
 
     def _category_of(self, logits: Tensor) -> tuple[int, float]:
         """Return the user's category, or the one that `logits` (N, parts) favour, and its probability."""
+        if len(self.head["classes"]) == 1:
+            return 0, 1.0
         shares = logits.softmax(1).mean(0)
         beliefs = [float(shares[parts].sum()) for parts in self.head["class_parts"]]
         label = (

@@ -33,6 +33,14 @@ def test_a_segmenter_labels_every_point_where_it_lies(cli, models, folder):
     assert (mesh.faces == read_shape(folder / "sub/c.ply").triangles).all()
 
 
+def test_a_segmenter_labels_strays_and_only_a_classifier_says_that_it_dropped_them(models, folder, caplog):
+    np.save(path := folder / "a.npy", np.append(np.load(folder / "a.npy"), [[9e9, 0, 0]], 0))
+    (prediction,) = ssl3d.predict(models.segmenter, path)
+    assert len(prediction.shape.parts) == 301 and "stray" not in caplog.text
+    ssl3d.predict(models.classifier, path)
+    assert "Dropped 1 stray point" in caplog.text
+
+
 def test_a_category_restricts_the_parts(models, folder):
     (prediction,) = ssl3d.predict(models.segmenter, folder / "a.npy", category="<script>")
     assert set(prediction.shape.parts) <= {2, 3} and prediction.confidence < 0.5

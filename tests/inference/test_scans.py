@@ -3,6 +3,7 @@ import pytest
 import trimesh
 
 from ssl3d import evaluation, training
+from ssl3d.cli.main import main
 from ssl3d.data.packing import PackSettings, pack
 from ssl3d.data.readers import Shape
 from ssl3d.inference import predict
@@ -29,7 +30,7 @@ def test_without_cubes_the_scan_is_the_one_piece(edge):
     assert (piece is scan, rows) == (True, slice(None))
 
 
-def test_a_segmenter_of_cubes_labels_a_whole_scan_in_its_own_coordinates(workspace, tmp_path):
+def test_a_segmenter_of_cubes_labels_a_whole_scan_in_its_own_coordinates(workspace, tmp_path, capfd):
     def room(seed, cubes):
         """Its parts are the two halves of each cube, which a network that saw it whole could not tell."""
         points = np.random.default_rng(seed).random((400 * cubes, 3)) * [2 * cubes - 0.1, 1.9, 0.5]
@@ -48,3 +49,9 @@ def test_a_segmenter_of_cubes_labels_a_whole_scan_in_its_own_coordinates(workspa
     [prediction] = predict(Folder.of(workspace, record).path, scan[:, :3], workspace=workspace)
     assert np.array_equal(prediction.shape.points, scan[:, :3])
     assert (prediction.shape.parts == scan[:, 3]).mean() > 0.8
+    np.save(tmp_path / "new.npy", scan[:, :3])
+    words = [Folder.of(workspace, record).path, tmp_path / "new.npy", "--out", tmp_path / "labelled.ply"]
+    with pytest.raises(SystemExit):
+        main(["predict", *map(str, words), "--workspace", str(workspace.root)])
+    printed = capfd.readouterr().out
+    assert "Wrote" in printed and "confidence" not in printed  # Its one category is no choice.

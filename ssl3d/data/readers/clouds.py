@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -68,6 +68,7 @@ def load_clouds(
     skip_bad: bool = False,
     ignore: Iterable[Path] = (),
     as_is: int | None = None,
+    note_strays: bool = True,
 ) -> Iterator[tuple[str, Cloud]]:
     """Yield the path and the cloud of each file in or below `paths`, except those in or below `ignore`.
 
@@ -85,7 +86,7 @@ def load_clouds(
         if cloud and (skip_bad or not findings.unreadable):
             yield plain_name(str(path)), cloud
     findings.check(skip_bad, any_usable)
-    for note in findings.notes():
+    for note in (findings if note_strays else replace(findings, strays=0)).notes():
         log.warning("%s", note)
 
 
