@@ -376,12 +376,21 @@ def test_unfit_arrays(tmp_path, array, cause):
         (
             "a.ply",
             f"ply\nformat ascii 1.0\nelement vertex 3\n{XYZ}end_header\n0 0 0\n1 1 1\n",
-            "announces 3 vertices but holds 2",
+            "announces 3 rows but holds 2",
         ),
         ("a.ply", "<html>Not found</html>", "no PLY header"),
         ("a.off", f"OFF\n{10**10} 1 0\n", "limit"),
         ("a.off", "OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 7\n", "vertex that does not exist"),
         ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 7\n", "vertex that does not exist|cannot be read"),
+        ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 0 1 2\n", "vertex that does not exist"),
+        ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf -1 -2 -5\n", "vertex that does not exist"),
+        ("a.obj", "v 0 0 0\nv 1 0\nv 0 1 0\nf 1 2 3\n", "lacks a coordinate"),
+        ("a.obj", "v 0 0 0\nv 1 0 0,5\nv 0 1 0\nf 1 2 3\n", "cannot be read"),
+        (
+            "a.ply",
+            f"ply\nformat ascii 1.0\nelement vertex 2\n{XYZ}end_header\n0 0 0 9\n1 1 1 9\n",
+            "row 0: expected end-of-line",
+        ),
         ("a.obj", "# nothing\n", "no points"),
         ("a.pcd", PCD.format(10**10, "binary"), "limit"),
         ("a.pcd", PCD.format(3, "binary") + "\0" * 24, "announces 3"),
@@ -424,13 +433,13 @@ def test_any_line_end_in_pcd_ply_and_off(tmp_path, end):
         assert np.array_equal(read_shape(tmp_path / name).points, points), name
 
 
-def test_text_ply_with_comments_spare_values_ragged_lists_and_a_missing_camera(tmp_path):
+def test_text_ply_with_comments_ragged_lists_and_a_missing_camera(tmp_path):
     (path := tmp_path / "a.ply").write_text(
         "ply\nformat ascii 1.0\nelement face 2\nproperty uchar flags\n"
         "property list uchar int vertex_indices\n"
         f"element vertex 5\n{XYZ.replace('float', 'real')}property list uchar int views\nproperty int label\n"
         "element camera 1\nproperty float focal\nend_header\n"
-        "0 4 0 1 2 3 255\n\n# the second\n0 3 0 1 2\n"
+        "0 4 0 1 2 3\n\n# the second\n0 3 0 1 2\n"
         "0 0 0 2 8 9 1\n2 0 0 0 2 # none\n2 1 0 1 9 3\n0 1 0 1 9 4\n-nan(ind) 0 0 0 5"
     )
     assert (area(shape := read_shape(path)), shape.parts.tolist()) == (3, [1, 2, 3, 4])

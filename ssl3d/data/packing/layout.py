@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ssl3d.data.readers import Shape, read_shape
 from ssl3d.data.readers.shape import reading
-from ssl3d.data.readers.text import read_words
+from ssl3d.data.readers.text import read_records
 
 OWN_FILES = "files"
 
@@ -85,4 +85,4 @@ def find(files: Iterable[Path], pattern: str) -> Iterator[tuple[Path, dict[Path,
 def read_list(path: Path) -> list[str]:
     """Return the names in a text file."""
     with reading(path):
-        return [word for words in read_words(path) for word in words]
+        return read_records(path).split()

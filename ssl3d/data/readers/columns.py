@@ -92,7 +92,9 @@ def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
 
 def from_unnamed(table: np.ndarray) -> Shape:
     """Return the shape in columns without names: x, y, z, then perhaps normals and colours."""
-    if (width := table.shape[1]) == 3:
+    if (width := table.shape[1]) < 3:
+        raise BadInput("it has fewer than three columns of numbers")
+    if width == 3:
         return Shape(table)
     rows = table[:: 1 + len(table) // 10_000].astype(float)
     rows = rows[np.isfinite(rows[:, :3]).all(1)]

@@ -13,7 +13,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.arrays import companions
 from ssl3d.data.readers.formats import READERS, UNSUPPORTED
 from ssl3d.data.readers.shape import reading
-from ssl3d.data.readers.text import read_words
+from ssl3d.data.readers.text import read_records
 
 _HIDDEN = (".", "__MACOSX", "~$")
 _ABOUT = "poses?|(in|ex)trinsics?|calib(ration)?|transforms?|traj(ectory)?|odometry|time(stamp)?s|meta(data)?"
@@ -75,8 +75,8 @@ def shapes_among(files: Sequence[Path]) -> list[Path]:
 def _is_matrix(path: Path) -> bool:
     with suppress(BadInput), reading(path):
         if path.suffix.lower() in (".txt", ".csv", ".npy") and path.stat().st_size <= 1024:
-            rows = (" ".join(words).replace(",", " ").split() for words in read_words(path))
-            matrix = np.load(path, "r") if path.suffix.lower() == ".npy" else np.array(list(rows), float)
+            rows = read_records(path).replace(",", " ").splitlines()
+            matrix = np.load(path, "r") if path.suffix.lower() == ".npy" else np.loadtxt(rows or ["0"])
             return matrix.shape in ((3, 3), (3, 4), (4, 4))
     return False
 

@@ -1,12 +1,12 @@
-"""PLY clouds, meshes and Gaussian splats."""
+"""PLY clouds, meshes and Gaussian splats.
+
+plyfile gets a mended header, in which the properties are p0, p1 and so on. It refuses accents, mixed line
+ends, repeated names and 64-bit integers, which pass as doubles here.
+"""
 
 import io
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,15 +17,13 @@ from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import from_named
 from ssl3d.data.readers.polygons import with_polygons, with_strips
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
-from ssl3d.data.readers.text import parse_lists, parse_numbers, read_lines
+from ssl3d.data.readers.text import read_records
 
 _CORNERS = ("vertex_indices", "vertex_index")
 _LIST_LENGTHS = {**dict.fromkeys(_CORNERS, 3), "texcoord": 6}
 """Those of a triangle's lists. Knowing them, plyfile maps the faces instead of reading them one by one."""
 _WIDE_INTEGERS = {"int64": "i8", "long": "i8", "uint64": "u8", "ulong": "u8"}
-_SURFACES: dict[str, Callable[..., Shape]] = {"face": with_polygons, "tristrips": with_strips}
-Content = tuple[str, list[np.ndarray]]
-"""An element's name, with the vertices' columns, or with the faces' corners and their sizes."""
+_SURFACES = {"face": with_polygons, "tristrips": with_strips}
 
 
 class Element(NamedTuple):
@@ -58,89 +56,72 @@ def read_header(path: Path) -> tuple[str, dict[str, Element], int]:
         elif kind == "property" and elements:
             element.types.append(words[1:3] if words[0] == "list" else words[:1])
             element.names.append(" ".join(words[3:] if words[0] == "list" else words[1:]))
-    if "vertex" not in elements or not elements["vertex"].rows:
-        raise BadInput("it holds no points")
     return encoding[1].decode(), elements, header.end()
-
-
-def _read_binary(path: Path, elements: dict[str, Element], start: int, encoding: str) -> Iterator[Content]:
-    """Give plyfile a mended header, in which the properties are p0, p1 and so on.
-
-    It refuses accents, mixed line ends, repeated names and 64-bit integers, which pass as doubles here.
-    """
-    lines, lengths = ["ply", f"format {encoding} 1.0"], defaultdict[str, dict[str, int]](dict)
-    spare, in_lists = path.stat().st_size - start, 0
-    for name, (rows, fields, types) in elements.items():
-        lines.append(f"element {name} {rows}")
-        for place, (field, (*count, kind)) in enumerate(zip(fields, types, strict=True)):
-            kind = "double" if kind in _WIDE_INTEGERS else kind
-            lines.append(" ".join(["property", *["list"] * len(count), *count, kind, f"p{place}"]))
-            sizes = [np.dtype(PlyProperty("p", each).val_dtype).itemsize for each in (*count, kind)]
-            spare -= rows * sizes[0]
-            lengths[name][f"p{place}"] = _LIST_LENGTHS.get(field, 0)
-            in_lists += rows * sum(sizes[1:]) * _LIST_LENGTHS.get(field, 0)
-    if spare < 0:
-        raise BadInput("it is shorter than its header announces; copy or export it again")
-    with _Mended(io.FileIO(path)) as file:
-        file.seek(start)
-        file.header = io.BytesIO("\n".join([*lines, "end_header\n"]).encode("ascii", "replace"))
-        # The file's size tells whether all faces are triangles.
-        ply = PlyData.read(file, known_list_len=lengths if spare == in_lists else {})
-
-    def typed(values: np.ndarray, kind: str) -> np.ndarray:
-        return values.view(ply.byte_order + _WIDE_INTEGERS[kind]) if kind in _WIDE_INTEGERS else values
-
-    for name, (rows, fields, types) in elements.items():
-        if name == "vertex":
-            yield name, [typed(np.asarray(ply[name][f"p{i}"]), kind[-1]) for i, kind in enumerate(types)]
-        elif name in _SURFACES and rows:
-            lists = ply[name][f"p{(place := _corner_list(fields))}"]
-            corners = lists.ravel() if lists.ndim == 2 else np.concatenate(lists, dtype=lists[0].dtype)
-            counts = np.full(rows, 3) if lists.ndim == 2 else np.fromiter(map(len, lists), int)
-            yield name, [typed(corners, types[place][-1]), counts]
-
-
-def _read_text(path: Path, elements: dict[str, Element], start: int) -> Iterator[Content]:
-    """NumPy splits each element as a table. plyfile would parse it value by value, many times slower."""
-    lines = read_lines(path, start)
-    for name, (rows, fields, types) in elements.items():
-        own = islice(lines, rows)
-        if name not in ("vertex", *_SURFACES) or not rows:
-            deque(own, 0)
-            continue
-        # The first row tells where each property starts, since a list takes its length and its values.
-        words, places = (first := next(own, "")).split(), [0]
-        for kind in types:
-            places.append(places[-1] + 1 + (int(words[places[-1]]) if len(kind) == 2 else 0))
-        if name != "vertex":
-            check_complete(len(faces := [first, *own] if first else []), rows, "faces")
-            yield name, list(parse_lists(faces, places[_corner_list(fields)]))
-            continue
-        # Lists may differ in length, so what follows the last is counted from the row's end.
-        last = max((i for i, kind in enumerate(types) if len(kind) == 2), default=len(types))
-        wanted = [place - places[-1] * (i > last) for i, place in enumerate(places[:-1])]
-        check_complete(len(table := parse_numbers(chain([first], own), wanted)), rows, "vertices")
-        if any(np.ptp(table[:, i]) for i, kind in enumerate(types[:last]) if len(kind) == 2):
-            raise BadInput("its vertices have several lists of varying length; save it as binary PLY")
-        # A packed colour is the bits of a float32.
-        bits = [i for i, kind in enumerate(types) if fields[i] in ("rgb", "rgba") and "float" in kind[0]]
-        yield name, [column.astype("f4") if i in bits else column for i, column in enumerate(table.T)]
-
-
-def _corner_list(fields: list[str]) -> int:
-    if not (places := [place for place, field in enumerate(fields) if field in _CORNERS]):
-        raise BadInput("its faces have no list named vertex_indices")
-    return places[0]
 
 
 def read_ply(path: Path) -> Shape:
     encoding, elements, start = read_header(path)
-    read = _read_text if encoding == "ascii" else partial(_read_binary, encoding=encoding)
-    content = dict(read(path, elements, start))
-    shape = from_named(elements["vertex"].names, content["vertex"])
-    for name, with_surface in _SURFACES.items():
-        if name in content:
-            if "red" in elements[name].names and shape.colors is None:
-                shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
-            return with_surface(shape, *content[name])
-    return shape
+    if encoding == "ascii":
+        return parse_text(elements, read_records(path, start))
+    spare, in_lists, lengths = path.stat().st_size - start, 0, {}
+    for name, (rows, fields, types) in elements.items():
+        lengths[name] = {f"p{i}": _LIST_LENGTHS.get(field, 0) for i, field in enumerate(fields)}
+        for kinds, length in zip(types, lengths[name].values(), strict=True):
+            sizes = [np.dtype(PlyProperty("p", _known(kind)).val_dtype).itemsize for kind in kinds]
+            spare, in_lists = spare - rows * sizes[0], in_lists + rows * sum(sizes[1:]) * length
+    if spare < 0:
+        raise BadInput("it is shorter than its header announces; copy or export it again")
+    with _Mended(io.FileIO(path)) as file:
+        file.seek(start)
+        # The file's size tells whether all faces are triangles.
+        return _parse(file, encoding, elements, lengths if spare == in_lists else {})
+
+
+def parse_text(elements: dict[str, Element], records: str) -> Shape:
+    """Read doubles, since float32 would round survey coordinates. Only a packed colour keeps that type."""
+    while elements and [*elements][-1] not in ("vertex", *_SURFACES):
+        elements.popitem()
+    announced = sum(element.rows for element in elements.values())
+    check_complete(min(records.count("\n") + 1, announced), announced, "rows")
+    for _, fields, types in elements.values():
+        for field, kinds in zip(fields, types, strict=True):
+            if len(kinds) == 2:
+                kinds[:] = ["int", "int" if field in _CORNERS else "double"]
+            elif not (field in ("rgb", "rgba") and "float" in kinds[0]):
+                kinds[0] = "double"
+    return _parse(_Mended(io.BytesIO(records.encode("ascii", "replace"))), "ascii", elements, {})
+
+
+def _known(kind: str) -> str:
+    return "double" if kind in _WIDE_INTEGERS else kind
+
+
+def _parse(file: _Mended, encoding: str, elements: dict[str, Element], lengths: dict) -> Shape:
+    elements = {name: element for name, element in elements.items() if element.rows}
+    if "vertex" not in elements:
+        raise BadInput("it holds no points")
+    header = f"ply\nformat {encoding} 1.0\n"
+    for name, (rows, _, types) in elements.items():
+        header += f"element {name} {rows}\n"
+        for place, (*count, kind) in enumerate(types):
+            header += " ".join(["property", *["list"] * len(count), *count, _known(kind), f"p{place}\n"])
+    file.header = io.BytesIO(f"{header}end_header\n".encode("ascii", "replace"))
+    ply = PlyData.read(file, known_list_len=lengths)
+
+    def typed(values: np.ndarray, kind: str) -> np.ndarray:
+        return values.view(ply.byte_order + _WIDE_INTEGERS[kind]) if kind in _WIDE_INTEGERS else values
+
+    _, fields, types = elements["vertex"]
+    columns = [typed(np.asarray(ply["vertex"][f"p{i}"]), kinds[0]) for i, kinds in enumerate(types)]
+    shape = from_named(fields, columns)
+    if not (name := next(filter(elements.get, _SURFACES), "")):
+        return shape
+    rows, fields, types = elements[name]
+    if not (places := [place for place, field in enumerate(fields) if field in _CORNERS]):
+        raise BadInput("its faces have no list named vertex_indices")
+    if "red" in fields and shape.colors is None:
+        shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
+    lists = ply[name][f"p{places[0]}"]
+    corners = lists.ravel() if lists.ndim == 2 else np.concatenate(lists, dtype=lists[0].dtype)
+    sizes = np.full(rows, 3) if lists.ndim == 2 else np.fromiter(map(len, lists), int)
+    return _SURFACES[name](shape, typed(corners, types[places[0]][-1]), sizes)

@@ -84,8 +84,8 @@ def cleaned(shape: Shape, published: bool = False) -> Shape:
     points = np.ascontiguousarray(shape.points, np.float64)
     triangles = shape.triangles if shape.triangles is not None and len(shape.triangles) else None
     shape = replace(shape, points=points, triangles=triangles, colors=color_bytes(shape.colors))
-    placed = np.asarray(((points < _LARGEST_COORDINATE) & (points > -_LARGEST_COORDINATE)).all(1))
-    if triangles is None and not published and (at_origin := ~points.any(1)).sum() > 1:
+    placed = _in_all_three((points < _LARGEST_COORDINATE) & (points > -_LARGEST_COORDINATE))
+    if triangles is None and not published and (at_origin := _in_all_three(points == 0)).sum() > 1:
         placed &= ~at_origin
     if not placed.all():
         if triangles is not None:
@@ -106,6 +106,10 @@ def cleaned(shape: Shape, published: bool = False) -> Shape:
     if (labels >= 0).all():
         return replace(shape, parts=shape.parts.astype(np.uint8))
     return replace(shape, parts=np.where(shape.parts >= 0, shape.parts, -1).astype(np.int16))
+
+
+def _in_all_three(mask: np.ndarray) -> np.ndarray:
+    return mask[:, 0] & mask[:, 1] & mask[:, 2]  # This is ten times quicker than all(1).
 
 
 def color_bytes(colors: np.ndarray | None) -> np.ndarray | None:

@@ -1,8 +1,8 @@
-"""Point tables in text, as scanners, scripts and spreadsheets write them."""
+"""Point tables in text, as scanners, scripts and spreadsheets write them. Arrow splits them."""
 
 import re
 from collections.abc import Iterator
-from itertools import compress, count, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers import headers
 from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, is_filled
-from ssl3d.data.readers.headers import COMMENT, NO_VALUE, NUMBER, REMARK
-from ssl3d.data.readers.shape import MOST_ELEMENTS, Shape, check_complete, check_count
-from ssl3d.data.readers.text import read_blocks, split_lines
+from ssl3d.data.readers.headers import COMMENT, NO_VALUES, NUMBER, REMARK, cells, kinds
+from ssl3d.data.readers.shape import Shape, check_complete, check_count
+from ssl3d.data.readers.text import read_blocks, single_blanks
 
+_MOST_COLUMNS = 512
+_THREE_NUMBERS = re.compile(r"(\D*+\d++){3}")
 _CONVENTIONS = {
     (".pts", 4): "x y z intensity",
     (".pts", 7): "x y z intensity r g b",
@@ -25,76 +27,102 @@ _CONVENTIONS = {
 
 def read_table(path: Path, names: list[str]) -> Shape:
     """Read a table, whose columns have `names`, else its header's, else those of its format's convention."""
-    head, suffix = list(islice(split_lines(read_blocks(path)), 200)), path.suffix.lower()
+    lines = (line for block in read_blocks(path) for line in block.split("\n", 200))
+    head, suffix = [line[:10_000].replace("−", "-") for line in islice(lines, 200)], path.suffix.lower()
     announced = int(head[0]) if suffix == ".pts" and head[0].strip().isdecimal() else 0
     check_count(announced, "points")
-    separator, typical = headers.typical_row(head)
-    header, start = headers.find_header(head, separator, typical)
-    usual = _CONVENTIONS.get((suffix, len(typical)), "").split()
-    names = names or headers.header_names(header, typical) or usual
-    # A column of text is left out, whatever its name, and so is the index that pandas writes first.
-    used = {place for place, cell in enumerate(typical) if NUMBER.fullmatch(cell) or NO_VALUE.fullmatch(cell)}
+    middle, separator = _middle_row(head)
+    if len((row := kinds(middle, separator)).replace("T", "")) < 3:
+        raise BadInput("it has no rows of three plain numbers x, y, z")
+    if len(row) > _MOST_COLUMNS:
+        raise BadInput(f"it has over {_MOST_COLUMNS} columns; save one point a row")
+    header, start = headers.find_header(head, separator, row)
+    if not (names or header):
+        headers.check_unnamed(head, start, separator, row)
+    names = names or header or _CONVENTIONS.get((suffix, len(row)), "").split()
+    roles, sample = find_roles(tuple(names[: len(row)])), "\n".join(head[start:])
+    # Text is left out, unless it stands for a coordinate, and so is the index that pandas writes first.
+    indexed = start > 0 and head[0].startswith(separator.join(["", *"012"]))
+    places = roles.values() if names else range(indexed, len(row))
+    used = [place for place in places if row[place] != "T" or place in map(roles.get, "xyz")]
+    blocks = _plain_rows(path, head[:start], separator)
+    table = _split(blocks, separator, _decimal_mark(sample, middle, separator), len(row), used)
+    check_complete(min(len(table), announced), announced, "points")
     if names:
-        used = {place for role, place in find_roles(tuple(names)).items() if place in used or role in "xyz"}
-    elif head[0].startswith(",0,1,2"):
-        used.remove(0)
-    sample, numbers = "\n".join(head[start:]), list(filter(NUMBER.fullmatch, typical))
-    comma = _has_decimal_commas(sample, separator, numbers)
-    # The counter follows NumPy through the lines, to name the one that it refuses.
-    counter, blocks = count(start + 1), _plain_rows(path, separator, comma, head[:start])
-    rows = compress(islice(split_lines(blocks), start, start + MOST_ELEMENTS + 1), counter)
-    dtype = np.dtype([(str(place), float if place in used else "U1") for place in range(len(typical))])
-    try:
-        table = np.loadtxt(rows, dtype, None, separator, quotechar='"', ndmin=1)
-    except ValueError:
-        line = next(islice(split_lines(read_blocks(path)), (number := next(counter) - 1) - 1, None), "")
-        raise BadInput(
-            f"line {number} ('{line.strip()[:60]}') is not a row of {len(typical)} values like the others, "
-            f"with numbers like -1234{',' if comma else '.'}5 and no thousands separators"
-        ) from None
-    columns = [table[name] for name in dtype.names or ()]
-    check_complete(min(len(columns[0]), announced), announced, "points")
-    shape = from_named(names, columns) if names else from_unnamed(np.stack([*filter(is_filled, columns)], 1))
-    if separator == "," and len(numbers) >= max(6, len(names) + 1):
-        _refuse_split_decimals(sample, shape)
+        columns = dict(zip(used, table.T, strict=True))
+        shape = from_named(names, [columns.get(place, np.array("")) for place in range(len(row))])
+    else:
+        filled = list(map(is_filled, table.T))
+        shape = from_unnamed(table if all(filled) else table[:, filled])
+    # 0,5,1,25,2,75 is three numbers with decimal commas, or six, unless it ends in plain colours.
+    spare = separator == "," and row.count("N") > max(5, len(names))
+    whole = spare and not re.search(r'(?m)[."]|^[^,\n]*,-', sample)
+    if whole and (shape.colors is None or re.search(r",0\d|-0,", sample)):
+        raise BadInput(f"its commas may separate columns or decimals; use decimal points, or {NAME_THEM}")
     return shape
 
 
-def _refuse_split_decimals(sample: str, shape: Shape) -> None:
-    """`0,5,1,25,2,75` is three numbers with decimal commas, or six, unless it ends in plain colours."""
-    separates = re.search(r'(?m)[."]|^[^,\n]*,-', sample)
-    if not separates and (shape.colors is None or re.search(r",0\d|-0,", sample)):
-        raise BadInput(f"its commas may separate columns or decimals; use decimal points, or {NAME_THEM}")
+def _middle_row(head: list[str]) -> tuple[str, str]:
+    """Return the middle row, which is neither a title nor a total, and its separator.
+
+    A semicolon, tab or bar after a digit separates; else blanks, if they part three numbers; else commas.
+    """
+    rows = [line for line in filter(_THREE_NUMBERS.match, head) if not COMMENT.match(line)] or [""]
+    mark = re.search(r'\d[" ]*([;\t|]).+\1', middle := REMARK.sub("", rows[len(rows) // 2]))
+    blanks = kinds(middle, " ").count("N") >= 3 and " , " not in middle
+    return middle, mark[1] if mark else " " if blanks else ","
 
 
-def _has_decimal_commas(sample: str, separator: str | None, numbers: list[str]) -> bool:
-    found = re.findall(r'(?<=")-?\d+,\d+(?=[eE"])' if separator == "," else r"(?<!\d)\d+,\d+", sample)
-    if not found or "." in "".join(numbers):
-        return False
+def _decimal_mark(sample: str, middle: str, separator: str) -> str:
+    """A comma within a number is the decimal mark, unless the `middle` row has a decimal point."""
+    if "." in "".join(filter(NUMBER.fullmatch, cells(middle, separator))):
+        return "."
+    commas = re.findall(r'(?<=")-?\d+,\d+(?=[eE"])' if separator == "," else r"(?<!\d)\d+,\d+", sample)
     # Where every coordinate has such a comma, both readings give the same shape.
-    grouped = separator != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", number) for number in found)
-    if grouped and len(found) < 3 * len(re.findall(r"\d.*", sample)):
-        raise BadInput(f"'{found[0]}' may be thousands or decimals; save it with decimal points only")
-    return True
+    grouped = separator != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", number) for number in commas)
+    if commas and grouped and len(commas) < 3 * len(re.findall(r"\d.*", sample)):
+        raise BadInput(f"'{commas[0]}' may be thousands or decimals; save it with decimal points only")
+    return "," if commas else "."
 
 
-def _plain_rows(path: Path, separator: str | None, comma: bool, above: list[str]) -> Iterator[str]:
-    """Yield blocks of the table as NumPy reads it: with decimal points, `nan`, and other lines emptied."""
+def _plain_rows(path: Path, above: list[str], separator: str) -> Iterator[str]:
+    """Yield the file in blocks, without padding. Lines that are no rows, as those `above`, are emptied."""
     # Joined files repeat their header, or their number of points.
-    repeats = [r"\d++", *(re.escape(line.strip()) for line in above if len(line) < 10_000)] if above else []
-    no_row = "|".join([r'[ \t\x1a;,|"]*+', f"{COMMENT.pattern}.*", *repeats])
-    gap, pad, filled = (re.escape(separator), '[ "]*+', "") if separator else (r" \t", '"?', r"(?=\S)")
-    # A cell without a value. The first look-ahead passes quickly over numbers and emptied lines.
-    no_value = rf"([{gap}\n])(?![-\d](?!1?\.#|n)|(?<=\n)\n){filled}{pad}{NO_VALUE.pattern}{pad}(?=[{gap}\n])"
-    digits, ends = b"0123456789+-.eE" + b"," * comma, f"\n{separator or ' '}".encode()
-    kinds = bytes.maketrans(digits + ends, b"0" * len(digits) + b",,")
+    repeats = [r" *\d++" if line.strip().isdecimal() else re.escape(line.rstrip()) for line in above]
+    no_row = "|".join([rf'(?![-\d])(?:[\x1a\t ;,|"]*+|{COMMENT.pattern}.*)', *filter(None, repeats)])
     for block in read_blocks(path):
-        # Most blocks have nothing but numbers between single separators, which is quick to tell.
-        marks = (text := f"\n{block}\n").encode().translate(kinds)
-        if marks.translate(None, b"0,") or b",," in marks or (above and re.search(r"\n\d++\n", text)):
-            text = REMARK.sub("", text.replace("−", "-"))
-            text = re.sub(no_value, r"\1nan", re.sub(rf"\n[ \t]*+(?:{no_row})[ \t]*+(?=\n)", "\n", text))
-            text = re.sub(rf'([{gap}\n]) +"', r'\1"', text) if separator and ' "' in text else text
-        if comma:  # A point among decimal commas may group thousands, so it must not parse.
-            text = re.sub(r',(?=\d[-+\deE]*")' if separator == "," else ",", ".", text.replace(".", "!"))
-        yield text[1:-1]
+        block = re.sub(rf"\n(?:{no_row})[ \t]*+(?=\n)", "\n", f"\n{block}\n".replace("−", "-"))[1:-1]
+        block = REMARK.sub("", block) if "#" in block else block
+        if separator == " ":
+            yield single_blanks(block)
+        else:
+            yield re.sub(rf" (?<=[{separator}] ) *+(?!-?\d)", "", block) if " " in block else block
+
+
+def _split(blocks: Iterator[str], separator: str, decimal: str, width: int, used: list[int]) -> np.ndarray:
+    """Return the numbers (N, len(used)) in those columns."""
+    from pyarrow import ArrowInvalid, BufferOutputStream, csv
+
+    types, values, first = {str(place): "float64" for place in used}, bytearray(), 1
+    layout = csv.ReadOptions(column_names=list(map(str, range(width))), use_threads=False, block_size=2**27)
+    numbers = csv.ConvertOptions(
+        column_types=types, include_columns=types, null_values=NO_VALUES, decimal_point=decimal
+    )
+    for block in blocks:
+        (rows := BufferOutputStream()).write(f"{block}\n".encode())
+        try:
+            table = csv.read_csv(rows.getvalue(), layout, csv.ParseOptions(delimiter=separator), numbers)
+        except ArrowInvalid as error:
+            filled = [(number, line) for number, line in enumerate(block.split("\n"), first) if line]
+            number, line = filled[int(re.findall(r"Row #(\d+)", str(error))[0]) - 1]
+            raise BadInput(
+                f"line {number} ({line[:60]!r}) is not a row of {width} values like the others, "
+                f"with numbers like -1234{decimal}5 and no thousands separators"
+            ) from None
+        quoted = block.split("\n") if '"' in block else []
+        if sum(line.count(separator) >= width - 1 for line in quoted) > len(table):
+            raise BadInput("a quotation mark stays open over several rows; close or remove it")
+        for batch in table.to_batches():
+            values += batch.to_tensor(null_to_nan=True).to_numpy().tobytes()
+        first += block.count("\n") + 1
+    return np.frombuffer(values).reshape(-1, len(used))
