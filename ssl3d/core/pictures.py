@@ -15,6 +15,7 @@ from ssl3d.core.files import atomically
 
 _CAMERA = Rotation.from_euler("yx", [-35, 22], degrees=True)
 _MOST_POINTS = 4096
+_PANEL_WIDTH, _PANEL_HEIGHT, _RADIUS = 2, 2.1, 0.924
 
 
 class Panel(NamedTuple):
@@ -27,29 +28,31 @@ class Panel(NamedTuple):
 
 def draw_clouds(rows: Sequence[Sequence[Panel]], path: Path) -> None:
     """Draw a sheet of clouds. The panels of a row share one scale."""
-    columns = max(map(len, rows))
-    figure = Figure(figsize=(2 * columns, 2.1 * len(rows)))
+    width, height = _PANEL_WIDTH * max(map(len, rows)), _PANEL_HEIGHT * len(rows)
+    figure = Figure(figsize=(width, height))
+    # The panels share one pair of axes, in inches, since making axes takes longer than drawing a cloud.
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(0, height))
+    axes.set_axis_off()
     for top, row in enumerate(rows):
         reach = max(np.linalg.norm(np.asarray(panel.points, float), axis=1).max() for panel in row) or 1
         for left, panel in enumerate(row):
-            box = (left / columns, 1 - (top + 1) / len(rows), 1 / columns, 0.88 / len(rows))
-            _draw_cloud(figure.add_axes(box), panel, reach)
+            centre = _PANEL_WIDTH * (left + 0.5), height - _PANEL_HEIGHT * (top + 1) + _RADIUS
+            _draw_cloud(axes, centre, panel, reach)
     save_figure(figure, path)
 
 
-def _draw_cloud(axes: Axes, panel: Panel, reach: float) -> None:
-    x, y, depth = _CAMERA.apply(np.asarray(panel.points).astype(float)).T
+def _draw_cloud(axes: Axes, centre: tuple[float, float], panel: Panel, reach: float) -> None:
+    x, y, depth = _CAMERA.apply(np.asarray(panel.points).astype(float)).T / reach
     if panel.paint is None:
-        colours = colormaps["viridis"](0.45 + 0.45 * depth / reach)
+        colours = colormaps["viridis"](0.45 + 0.45 * depth)
     elif (paint := np.asarray(panel.paint)).ndim == 1:
         colours = colormaps["tab10"](paint.astype(int) % 10)
     else:
         colours = paint.clip(0, 1)
     back_to_front = depth.argsort()[:: -(-len(depth) // _MOST_POINTS)]
+    x, y = centre[0] + _RADIUS * x, centre[1] + _RADIUS * y
     axes.scatter(x[back_to_front], y[back_to_front], c=colours[back_to_front], s=4, linewidths=0)
-    axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
-    axes.set_title(panel.title, fontsize=8, pad=2, parse_math=False)
-    axes.set_axis_off()
+    axes.text(centre[0], centre[1] + 1.03 * _RADIUS, panel.title, ha="center", fontsize=8, parse_math=False)
 
 
 def save_figure(figure: Figure, path: Path) -> None:
