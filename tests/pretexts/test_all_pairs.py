@@ -50,7 +50,7 @@ def test_every_parameter_gets_a_gradient_and_the_loss_falls(encoder, pretext, va
 
 
 @every_case
-def test_the_step_has_fixed_shapes_and_never_asks_the_host(encoder, pretext, values):
+def test_the_views_have_fixed_shapes_and_the_loss_is_finite_in_bf16(encoder, pretext, values):
     """Fake tensors have no values: reading one back, or a shape that depends on one, raises."""
     objective = pretext_over(encoder, pretext, **values)
     batch = boxes(2)
@@ -60,18 +60,35 @@ def test_the_step_has_fixed_shapes_and_never_asks_the_host(encoder, pretext, val
     real = objective.prepare(batch)
     assert [view.shape for view in tree_leaves(views)] == [view.shape for view in tree_leaves(real)]
 
+    with torch.autocast("cpu", torch.bfloat16):
+        scalars = objective(real)
+    scalars["loss"].backward()
+    assert scalars["loss"].dtype == torch.float32
+    assert all(value.shape == () and value.isfinite() for value in scalars.values())
+
+
+# Tracing is slow. One family has every pretext, and each has the three that use all of an encoder's methods.
+TRACED = [case for case in CASES if case[0] == "transformer"] + [
+    (name, *variant)
+    for name in FAMILIES
+    for variant in [("simclr", {"region_weight": 1, "regions": 4}), ("jepa", {}), ("colorize", {})]
+    if name not in ("transformer", "pointnet-plain", "pointmlp-elite")  # The last two share another's code.
+]
+
+
+@pytest.mark.parametrize(("encoder", "pretext", "values"), TRACED)
+def test_the_loss_is_one_graph_that_never_asks_the_host(encoder, pretext, values):
+    objective = pretext_over(encoder, pretext, **values)
     torch.compiler.reset()
     graphs = []
     forward = torch.compile(
         objective, fullgraph=True, dynamic=False, backend=lambda g, _: graphs.append(g) or g
     )
+    views = objective.prepare(boxes(2))
     with torch.autocast("cpu", torch.bfloat16):
-        scalars = forward(real)
-    scalars["loss"].backward()
+        forward(views)["loss"].backward()
     assert len(graphs) == 1
     assert not [node for node in graphs[0].graph.nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
-    assert scalars["loss"].dtype == torch.float32
-    assert all(value.shape == () and value.isfinite() for value in scalars.values())
 
 
 @pytest.mark.parametrize("encoder", FAMILIES)
