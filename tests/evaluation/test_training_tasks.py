@@ -1,12 +1,13 @@
 import json
+import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from signalling import signalled
 from torch._subclasses import FakeTensorMode
 
 from ssl3d import training
@@ -249,12 +250,9 @@ def test_the_graphed_step_learns(score, make_dataset, task, values, metric):
 
 def test_a_killed_evaluation_ends_like_an_uninterrupted_one(cli, spawn, workspace, run, make_dataset):
     make_dataset()
-    words = ["evaluate", run.id, "task=partseg", "dataset=rods", "train.steps=40", "train.batch_size=4"]
-    process = spawn(*words, "train.checkpoint_every=2")
-    while process.poll() is None and not list(workspace.runs.glob("*/evaluations/*/checkpoints/[!.]*")):
-        time.sleep(0.01)
-    process.kill()
-    assert process.wait() == -9
+    words = ["evaluate", run.id, "task=partseg", "dataset=rods", "train.steps=8", "train.batch_size=4"]
+    process = spawn(*words, "train.checkpoint_every=2", env=signalled(signal.SIGKILL, after_steps=5))
+    assert process.wait() == -9 and any(workspace.runs.glob("*/evaluations/*/checkpoints/[!.]*"))
     resumed = cli(*words, "train.log_every=50")
     weights = open_model(resumed["path"]).sha256
     whole = cli(*words, "train.log_every=50", "--rerun")

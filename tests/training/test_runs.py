@@ -3,10 +3,10 @@
 import json
 import shutil
 import signal
-import time
 
 import pytest
 import torch
+from signalling import signalled
 from tiny import RUN, boxes, ending, folder_of, pretext_over, started
 
 from ssl3d.core.errors import Stopped, WorkFailed
@@ -19,12 +19,6 @@ from ssl3d.training.checkpoints import Checkpoints
 
 BYOL = ["encoder=transformer", "pretext=byol", *RUN]
 ALONE = World(0, 1, torch.device("cpu"))
-
-
-def wait_for_step(folder, step, process):
-    while not any(entry.step >= step for entry in folder.log.read()):
-        assert process.poll() is None, process.communicate()[1]
-        time.sleep(0.01)
 
 
 def test_a_run_leaves_its_model_curves_and_picture_and_is_not_repeated(cli, workspace):
@@ -50,19 +44,16 @@ def test_a_run_leaves_its_model_curves_and_picture_and_is_not_repeated(cli, work
 def test_a_killed_run_ends_bit_for_bit_like_an_uninterrupted_one(cli, spawn, workspace):
     words = [
         *BYOL,
-        "train.steps=100",
+        "train.steps=14",
         "train.micro_batch_size=4",
-        "train.checkpoint_every=7",
+        "train.checkpoint_every=2",
         "engine=deepspeed",
     ]
     folder = folder_of(workspace, words)
-    for step, number in [(20, signal.SIGINT), (50, signal.SIGKILL)]:
-        process = spawn("pretrain", *words)
-        wait_for_step(folder, step, process)
-        assert folder.state() == "running"
-        process.send_signal(number)
+    for number, status in [(signal.SIGINT, 1), (signal.SIGKILL, -9)]:
+        process = spawn("pretrain", *words, env=signalled(number, after_steps=5))
         out, err = process.communicate()
-        assert (out, folder.state()) == ("", "stopped")
+        assert (out, process.returncode, folder.state()) == ("", status, "stopped")
         assert "Traceback" not in err
     assert len(list(folder.checkpoints.glob("*.safetensors"))) in (2, 3)
     out, err = spawn("pretrain", *words).communicate()
