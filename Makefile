@@ -1,5 +1,7 @@
 # Each target first sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
+# Three keep two cores busy, since the tests on the cluster mostly wait.
+WORKERS ?= 3
 BIN := .venv/bin
 CUDA := .venv/cuda
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
@@ -14,11 +16,11 @@ demo: install
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -ra $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) -ra $(ARGS)
 
 # PyPI's CUDA build of torch and its Triton, on fake devices. It needs no GPU and no driver.
 test-cuda: $(CUDA)/installed
-	$(CUDA)/bin/python -m pytest --numprocesses auto --maxprocesses 4 -ra -m "not gpu" \
+	$(CUDA)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist=load -ra -m "not gpu" \
 		tests/pretend_gpu tests/geometry/test_triton.py $(ARGS)
 
 lint: .venv/installed-dev

@@ -11,6 +11,8 @@ import pytest
 
 # Tests run side by side, and bit-for-bit comparisons need one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Inductor's scalar code for a CPU needs no trial builds, and compiles several times faster.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 # Outside the test cluster, which sets its own, SLURM's commands must not look for a real one.
 os.environ["SLURM_CONF"] = os.devnull
 for inherited in (
@@ -21,6 +23,18 @@ for inherited in (
     "MLFLOW_TRACKING_URI",
 ):
     os.environ.pop(inherited, None)
+
+# A worker takes a whole file. These go first, so that no worker is left alone with one at the end.
+LONGEST = [
+    *("grid/test_interruptions", "grid/test_main_job", "test_docs", "training/test_engines"),
+    *("grid/test_jobs", "training/test_ladder", "grid/test_local", "grid/test_submitting"),
+    *("training/test_check", "pretexts/test_all_pairs", "tracking/test_ui", "training/test_runs"),
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / f"{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 def pytest_configure(config):

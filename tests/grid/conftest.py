@@ -18,7 +18,7 @@ from ssl3d.geometry import make_patches
 
 ROOT = Path(__file__).parents[2]
 SSL3D = sys.executable, "-m", "ssl3d"
-_INHERITED = "PATH", "LANG", "LC_", "LD_", "OMP_", "OPENBLAS_"
+_INHERITED = "PATH", "LANG", "LC_", "LD_", "OMP_", "OPENBLAS_", "TORCHINDUCTOR_VEC_ISA_OK"
 TINY = {
     "encoder": {"name": "pointnet-plain", "preset": "tiny"},
     "pretext": {"name": "simsiam", "preset": "tiny"},

@@ -23,8 +23,6 @@ SHRUNK = [
 PROBE = "evaluate={task: probe, dataset: modelnet40, limit: 400}"
 SCORE = "modelnet40/probe-limit400/svm_accuracy"
 COMPILED = "--only", "encoder=transformer", "--only", "pretext=mae", "train.compile=true"
-# Scalar code needs no trial builds, and compiles several times faster.
-QUICK_COMPILER = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 NAME = "{SLURM_JOB_ID}-{SLURM_SRUN_COMM_PORT}.{SLURM_PROCID}"
 # While the folder ~/held exists, a rank stays at its third step until its file there is deleted.
 HOLDING = f"""
@@ -45,9 +43,8 @@ heartbeat.step = holding_step
 
 
 def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(site, real_data, until):
-    def launch(*words, **environment):
-        process = site.spawn("python", LAUNCHER, *words, "--json", **environment)
-        out, err = process.communicate()
+    def launch(*words):
+        out, err = (process := site.spawn("python", LAUNCHER, *words, "--json")).communicate()
         assert process.returncode == 0, err + "".join(site.log(run) for run in site.runs() if run["cause"])
         return json.loads(out)
 
@@ -68,7 +65,7 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
     site.plugin(HOLDING)
     site.ssl3d("data", "pack", real_data / "modelnet40", "--name", "modelnet40", "--up", "z", "--points", 256)
     site.ssl3d("data", "pack", real_data / "scenes", "--name", "scannet")
-    launch(*SHRUNK[:2], *SHRUNK[4:], *COMPILED, PROBE, **QUICK_COMPILER)
+    launch(*SHRUNK[:2], *SHRUNK[4:], *COMPILED, PROBE)
     until(lambda: not site.queue(), pause=1)
     (held := site.home / "held").mkdir()
     held.chmod(0o777)

@@ -13,7 +13,6 @@ from ssl3d.report import write_report
 from ssl3d.report.charts import BOTTOM, TOP, Line, Sheet
 from ssl3d.report.intervals import Sample
 
-pytestmark = pytest.mark.xdist_group("full-report")
 WIDTH, HEIGHT = 1366, 768
 _PAPER = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{tables}\end{document}"
 

@@ -24,7 +24,6 @@ from mlflow import MlflowClient
 from ssl3d.core.workspace import Workspace
 from ssl3d.tracking import register, retrying, serve, sync
 
-pytestmark = pytest.mark.xdist_group("mlflow-server")
 SVM = "modelnet40/probe/svm_accuracy"
 PASSWORD = "hunter2-and-more"
 CONFIGURATION = f"""[mlflow]

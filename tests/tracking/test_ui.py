@@ -26,7 +26,6 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.tracking import access, serving
 from ssl3d.tracking.saved_view import SAVED_VIEW
 
-pytestmark = pytest.mark.xdist_group("mlflow-ui")
 NAME = "pointnet/mae/simpleshape-10k/0"
 
 

@@ -24,8 +24,6 @@ from ssl3d.training import plan_run
 from ssl3d.training.checkpoints import Checkpoints
 from ssl3d.training.gradients import FastPathFailed
 
-pytestmark = pytest.mark.xdist_group("engines")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
