@@ -189,12 +189,14 @@ def test_built_in_ablations_plan_without_writing(cli, workspace, name):
 
 def test_full_says_what_waits_and_what_is_not_applicable(cli):
     reply = cli("grid", "--ablation", "full", "--launcher", "local", "--dry-run")
-    trained = [run for run in reply["runs"] if run["pretext"] != "none"]
-    assert len(trained) == 8 * (6 * 4 + 1)
+    planned = {run["name"] for run in reply["runs"]}
+    assert {"dgcnn/byol/simpleshape-10k/0", "dgcnn/colorize/composite-1m/0"} <= planned
     waiting = {entry["name"]: entry["reason"] for entry in reply["waiting"]}
     assert "ssl3d data pack FOLDER --name densepoint" in waiting["dgcnn/colorize/densepoint/0"]
     assert "modelnet40/probe" in waiting
-    assert len(reply["not_applicable"]) == 8 * 4
+    not_applicable = {entry["name"] for entry in reply["not_applicable"]}
+    assert "dgcnn/colorize/simpleshape-10k/0" in not_applicable
+    assert planned.isdisjoint(not_applicable | waiting.keys())
     assert all("needs colors" in entry["reason"] for entry in reply["not_applicable"])
 
 

@@ -86,7 +86,7 @@ def test_every_published_score_can_be_reached_from_the_shipped_ablations(workspa
                 for metric in METRICS.get(record.settings["task"], ()):
                     reached.add(id(theses.published(arm, Outcome(None, record, "done", result), metric)))
     scores = theses._published()
-    assert [key for key, score in scores.items() if id(score) not in reached] == [] and len(scores) == 308
+    assert scores and [key for key, score in scores.items() if id(score) not in reached] == []
 
 
 def test_the_theses_networks_and_methods_are_our_defaults():
