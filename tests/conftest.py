@@ -45,6 +45,10 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton reports its objects as leaked.
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _small_heap():
     """Every training ends with a collection, which would go through all that has been imported."""

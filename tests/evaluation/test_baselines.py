@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -118,6 +119,14 @@ def test_a_damaged_twin_is_made_again(workspace, score, make_run, make_dataset, 
     intact = path.read_bytes()
     path.write_text("{")
     assert "twin" in score("probe", of=run, floor=False)["baselines"] and path.read_bytes() == intact
+
+
+def test_each_pass_of_the_twin_is_progress(make_run, monkeypatch):
+    """Its ranks mostly wait for each other, which alone would be taken for a stall."""
+    passes = []
+    monkeypatch.setattr("ssl3d.training.twin.heartbeat", SimpleNamespace(progress=lambda: passes.append(1)))
+    make_run(BRIEF | {"dataset": "simpleshape-endless"})
+    assert len(passes) == BRIEF["train.steps"]
 
 
 def test_a_score_outlives_baselines_that_cannot_be_stored(workspace, score, make_run, make_dataset):

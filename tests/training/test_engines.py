@@ -283,14 +283,15 @@ def test_the_real_module_compiles_once_and_in_regions(engine):
     assert 3 <= graphs["unique_graphs"] - before <= 6
 
 
-def test_deepspeed_stays_on_the_cpu_of_a_mac():
+def test_deepspeed_stays_on_the_cpu_of_a_mac_and_brings_no_mlflow():
     script = """
-import torch
+import sys, torch
 torch.mps.current_allocated_memory = lambda: 0  # DeepSpeed knows Apple silicon by this call's success.
 from training import engine_cases as cases
 from ssl3d.training import World
 last = cases.states("byol", cases.ENGINES["zero1"], World(0, 1, torch.device("cpu")))[-2]
 assert last["applied_steps"] == cases.STEPS and all(value.is_cpu for value in last.values())
+assert "mlflow" not in sys.modules
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
