@@ -8,6 +8,7 @@ from ssl3d.data import GENERATORS
 from ssl3d.data.generators import RandomTensors
 from ssl3d.data.generators.composite import ROLES, Composite
 from ssl3d.data.generators.curves import FAMILIES, Curves
+from ssl3d.data.generators.repeats import Repeats
 from ssl3d.data.generators.sweeps import FORMS, sample_by_area
 
 
@@ -117,10 +118,42 @@ SWITCHES = [name for name, field in Composite.model_fields.items() if field.anno
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_each_switch_changes_composites(switch):
-    on, off = shapes("composite", 16, points=32), shapes("composite", 16, points=32, **{switch: False})
-    assert off["points"].isfinite().all()
+    on, off = (shapes("composite", 16, points=32, **{switch: value}) for value in (True, False))
+    assert on["points"].isfinite().all() and off["points"].isfinite().all()
     changed = "colors" if switch == "tint" else "points"
     assert not torch.equal(on[changed], off[changed])
+
+
+@pytest.mark.parametrize(("switch", "share"), [("shells", 0.2), ("openings", 0.15)])
+def test_a_hollow_part_has_an_inner_wall_that_faces_its_axis(switch, share):
+    settings = dict.fromkeys(SWITCHES, False) | {"max_parts": 1, "points": 1024, switch: True}
+    drawn = Composite(name="composite", **settings).draw(RandomTensors(seeded(), (300,)))
+    points, normals = drawn["points"], drawn["normals"]()
+    is_hollow = ((points * normals)[..., ::2].sum(-1) < -0.1).any(1)
+    assert is_hollow.float().mean() == pytest.approx(share, abs=0.05)
+    on_axis = points[..., ::2].abs().amax(-1) < 0.2
+    has_floor, has_lid = ((on_axis & (side * points[..., 1] > 0)).any(1) for side in (-1, 1))
+    assert torch.equal(has_lid, ~is_hollow)
+    assert has_floor[is_hollow].tolist() == [switch == "shells"] * is_hollow.sum()
+
+
+def test_repeated_parts_stand_in_even_rows_or_rings():
+    rng, centre = (
+        RandomTensors(seeded(), (200,)),
+        torch.tensor([[0, 0, 0], [0.9, -1, 0.2]]).expand(200, -1, -1),
+    )
+    extent = torch.tensor([[1, 0.1, 0.5], [0.1, 1, 0.1]]).expand(200, -1, -1)
+    repeats = Repeats.draw(centre, extent, rng.each(2))
+    part, facing = torch.ones(200, 100, dtype=torch.long), centre[:, 1, :, None].expand(-1, -1, 100)
+    points, normals = repeats.spread(facing, lambda: facing, part, rng)
+    assert (repeats.count[:, 0] == 1).all() and set(repeats.count[:, 1].tolist()) == {1, 3, 4, 5, 6}
+    for shape, count in enumerate(repeats.count[:, 1].tolist()):
+        places = points[shape].unique(dim=1)
+        assert places.shape[1] == count
+        if repeats.turn[shape, 1]:
+            assert places[::2].mean(1).abs().max() < 1e-5 and torch.equal(points[shape], normals()[shape])
+        elif count > 1:
+            torch.testing.assert_close(places[0], torch.linspace(-0.9, 0.9, count))
 
 
 def test_without_variety_composites_are_boxes_and_cylinders():

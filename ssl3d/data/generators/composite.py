@@ -11,7 +11,8 @@ from torch.nn.functional import one_hot
 
 from ssl3d.core.fields import GEOMETRY
 from ssl3d.data.generators.base import Drawn, RandomTensors, ShapeGenerator, rotation
-from ssl3d.data.generators.sweeps import FORMS, Build, Profile, Section, sample_by_area, sweep
+from ssl3d.data.generators.repeats import Repeats
+from ssl3d.data.generators.sweeps import FORMS, Build, Cavity, Profile, Section, sample_by_area, sweep
 
 ROLES = ("body", "above", "below", "beside")
 
@@ -45,9 +46,16 @@ class Composite(ShapeGenerator):
     """Add mirror images, left to right and front to back."""
     tint: bool = True
     """Shift each part's colour a little, at random."""
+    repeats: bool = False
+    """Repeat some parts: in a row, like shelves, or in a ring about the up axis."""
+    shells: bool = False
+    """Hollow out some parts to thin walls, like cups, bowls and trays."""
+    openings: bool = False
+    """Give some parts a hole all the way through, like frames, tubes and washers."""
 
     fields: ClassVar[frozenset[str]] = GEOMETRY | {"label", "parts", "colors"}
     redrawn: ClassVar = frozenset({"normals"})
+    as_before: ClassVar = {"repeats": False, "shells": False, "openings": False}
 
     @property
     def classes(self) -> list[str]:
@@ -64,25 +72,31 @@ class Composite(ShapeGenerator):
         return torch.arange(len(self.classes) * len(ROLES)).view(-1, len(ROLES)).tolist()
 
     def draw(self, rng: RandomTensors) -> Drawn:
-        part_dice = rng.each(self.max_parts)
-        form = part_dice.integer(0, len(self.classes) - 1)
+        part_rng = rng.each(self.max_parts)
+        form = part_rng.integer(0, len(self.classes) - 1)
         traits = _traits(tuple(self.classes), rng.device)[form]
         section, profile, build = traits[..., :3].unbind(-1)
-        capped = ~part_dice.chance(0.15 * self.open_ends, 2) | (build == Build.FLAT)[..., None]
-        size = self._sizes(section, build, part_dice)
-        grids = self._posed(sweep(section, profile, capped, part_dice), size, part_dice)
+        capped = ~part_rng.chance(0.15 * self.open_ends, 2) | (build == Build.FLAT)[..., None]
+        size = self._sizes(section, build, part_rng)
+        cavity = self._cavities(part_rng) if self.shells or self.openings else None
+        grids = self._posed(sweep(section, profile, capped, part_rng, cavity), size, part_rng)
 
         extent = grids.flatten(3).abs().amax(3)
         seat = torch.where(profile == Profile.STRAIGHT, torch.where(section == Section.SQUARE, 1, 0.65), 0)
         centre, mirrored = self._arrange(extent, seat, rng)
         present = torch.arange(self.max_parts, device=rng.device) < rng.integer(1, self.max_parts, 1)
-        copies = present * 2 ** mirrored.sum(-1)
+        repeats = Repeats.draw(centre, extent, part_rng) if self.repeats else None
+        if repeats:
+            mirrored = mirrored & ~repeats.axes
+        copies = present * 2 ** mirrored.sum(-1) * (repeats.count if repeats else 1)
         points, part, normals = sample_by_area(grids + centre[..., None, None], copies, self.points, rng)
+        if repeats:
+            points, normals = repeats.spread(points, normals, part, rng)
         flipped = _at_points(mirrored, part) & rng.chance(0.5, 3, self.points)
 
         role, label = _roles(centre, extent), form[:, 0]
         shade = 1 + 0.2 * (role == 1) - 0.45 * (role == 2) - 0.2 * (role == 3)
-        colour = traits[..., 3:] * shade[..., None] + part_dice.uniform(-12, 12, 3) * self.tint
+        colour = traits[..., 3:] * shade[..., None] + part_rng.uniform(-12, 12, 3) * self.tint
         return {
             "points": torch.where(flipped, -points, points).mT,
             "normals": lambda: (normals() * torch.where(flipped, -1, 1)).mT,
@@ -103,6 +117,11 @@ class Composite(ShapeGenerator):
         scale = (rng.uniform(0.04, 0.4) * area[:, :1] / area).sqrt().minimum(rng.uniform(0.5, 0.9))
         scale[:, 0].fill_(1)
         return (size * scale).movedim(0, -1)
+
+    def _cavities(self, rng: RandomTensors) -> Cavity:
+        is_shell, is_through = rng.chance(0.2 * self.shells), rng.chance(0.15 * self.openings)
+        width = torch.where(is_through, rng.uniform(0.3, 0.9), is_shell * rng.uniform(0.8, 0.97))
+        return Cavity(width, is_through)
 
     def _posed(self, grids: Tensor, size: Tensor, rng: RandomTensors) -> Tensor:
         """Scale the parts, and bend, lay down or tilt some of them. The body is never tilted."""

@@ -47,17 +47,48 @@ FORMS = {
 }
 
 
-def sweep(section: Tensor, profile: Tensor, capped: Tensor, rng: RandomTensors) -> Tensor:
+class Cavity(NamedTuple):
+    """The hollow of each part (...), which is open at the top."""
+
+    width: Tensor
+    """As a share of the part's. It is 0 for a solid part."""
+    is_through: Tensor
+    """Whether it is open at the bottom too."""
+
+
+def sweep(
+    section: Tensor, profile: Tensor, capped: Tensor, rng: RandomTensors, cavity: Cavity | None = None
+) -> Tensor:
     """Meshes that fill the cube from -1 to 1, as grids of vertices (..., 3, rings, around).
 
     `section` and `profile` are (...). `capped` (..., 2) closes the bottom and the top.
     """
-    radius, height = _profiles(profile, rng)
+    outline = radius, height = _profiles(profile, rng)
     rims = torch.where(capped, 0, radius[..., :: _ALONG - 1])
     radius = torch.cat([rims[..., :1], radius, rims[..., 1:]], -1)
     height = torch.cat([height[..., :1], height, height[..., -1:]], -1)
+    if cavity:
+        hollowed = _hollowed(*outline, profile == Profile.BALL, cavity)
+        radius, height = torch.where(cavity.width[..., None] > 0, hollowed, torch.stack([radius, height]))
     x, z = (_sections(section, rng)[..., None, :] * radius[..., None, :, None]).unbind(-3)
     return torch.stack([x, height[..., None].expand_as(x), z], -3)
+
+
+def _hollowed(radius: Tensor, height: Tensor, is_ball: Tensor, cavity: Cavity) -> Tensor:
+    """Return radii and heights (2, ..., rings) that go up the outside and down again inside."""
+    is_ball, width, is_through = is_ball[..., None], cavity.width[..., None], cavity.is_through[..., None]
+    # A ball becomes a bowl, since its top has no room for a mouth.
+    lower_half = slice(_ALONG // 2 + 1)
+    radius = torch.where(is_ball, radius[..., lower_half], radius[..., ::2])
+    height = torch.where(is_ball, 2 * height[..., lower_half] + 1, height[..., ::2])
+    inner, floor = width * radius.flip(-1), torch.where(is_through, -1, 1 - 2 * width)
+    depth, axis = height.flip(-1).maximum(floor), inner[..., -1:] * is_through
+    return torch.stack(
+        [
+            torch.cat([axis, radius, inner[..., :3], inner[..., -1:], axis], -1),
+            torch.cat([height[..., :1], height, depth[..., :3], floor, floor], -1),
+        ]
+    )
 
 
 def _sections(section: Tensor, rng: RandomTensors) -> Tensor:
