@@ -12,7 +12,12 @@ from ssl3d.training.strategy import Strategy
 ALONE = World(0, 1, torch.device("cpu"))
 POINTS = 64
 TRAINED = [name for name in PRETEXTS if name != "none"]
-LEARNING = [name for name in ENCODERS if ENCODERS.resolve(name).trainable]
+# Tiny, a network's larger sizes are the same network.
+LEARNING = [
+    name
+    for name in ENCODERS
+    if ENCODERS.resolve(name).trainable and not name.endswith(("-base", "-large", "-giant"))
+]
 PAIRS = [(encoder, pretext) for encoder in LEARNING for pretext in TRAINED]
 RUN = [
     "encoder.preset=tiny",
@@ -38,7 +43,7 @@ def pretext_over(encoder, pretext, encoder_values=(), **values):
     torch.manual_seed(0)
     settings = resolve_pretext({"name": pretext, "preset": "tiny", **values})
     network = ENCODERS.resolve({"name": encoder, "preset": "tiny", **dict(encoder_values)})
-    return settings.build(network.trained_through(pooled=settings.trains_pooled).build(), POINTS)
+    return settings.over(network.trained_through(pooled=settings.trains_pooled).build(), POINTS)
 
 
 def started(objective, settings, world=ALONE, seed=0, **strategy):

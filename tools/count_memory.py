@@ -72,7 +72,7 @@ def _objective(run: RunSettings, training: Training) -> Objective:
                 return Classification(Classifier(encoder, _CLASSES), training.points)
             case "partseg":
                 return Segmentation(PointLabeller(encoder, 128, _CLASSES), None, training.points)
-        return run.pretext.build(encoder, training.points)
+        return run.pretext.over(encoder, training.points)
 
 
 def peak_gib(training: Training, run: RunSettings, *, bf16: bool = True) -> float:

@@ -1,6 +1,6 @@
 # Every encoder under every pretext on every dataset, at one budget. Add seeds with seed=[0,1,2].
-encoder: [pointnet, pointnet-plain, pointnet2, dgcnn, pointmlp-elite, transformer, transformer-base, pointmlp]
-pretext: [simsiam, byol, mae, colorize, simclr, swav, jepa, none]
+encoder: [pointnet, pointnet-plain, pointnet2, dgcnn, pointmlp-elite, transformer, transformer-base, pointmlp, surfelnet]
+pretext: [simsiam, byol, mae, colorize, simclr, swav, jepa, asymdsd, none]
 dataset: [shapenet55, simpleshape-10k, simpleshape-100k, simpleshape-1m, composite-1m, densepoint, scannet]
 seed: 0
 points: 1024

@@ -23,7 +23,9 @@ Assignments = Annotated[
 ]
 Model = Annotated[
     str,
-    typer.Argument(help="A run's id, a prefix of it or its Run ID in MLflow; RUN@STEP; or a model's folder."),
+    typer.Argument(
+        help="`pretrained`; a run's id, its start or its Run ID in MLflow; RUN@STEP; or a model's folder."
+    ),
 ]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Start afresh, and keep the old folder.")]
 IdAlone = Annotated[

@@ -9,6 +9,7 @@ from ssl3d.encoders.pointmlp import PointMlpSettings
 from ssl3d.encoders.pointnet import PointNetSettings
 from ssl3d.encoders.pointnet2 import PointNet2Settings
 from ssl3d.encoders.size import build_encoder
+from ssl3d.encoders.surfelnet import SurfelNetSettings
 from ssl3d.encoders.surfels import SurfelSettings
 from ssl3d.encoders.transformer import TransformerSettings
 
@@ -23,6 +24,8 @@ ENCODERS.add("transformer-large", TransformerSettings, width=1024, heads=16, dep
 ENCODERS.add("transformer-giant", TransformerSettings, width=1536, heads=24, depth=32)
 ENCODERS.add("pointmlp", PointMlpSettings)
 ENCODERS.add("pointmlp-elite", PointMlpSettings, elite=True, width=32)
+ENCODERS.add("surfelnet", SurfelNetSettings)
+ENCODERS.add("surfelnet-large", SurfelNetSettings, width=256, groups=64, depth=4)
 ENCODERS.add("surfels", SurfelSettings)
 
 __all__ = [

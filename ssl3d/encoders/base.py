@@ -82,6 +82,11 @@ class EncoderSettings(Component):
         """The smallest cloud that the encoder accepts."""
         return 1
 
+    @property
+    def is_whitened(self) -> bool:
+        """Whether the network ends in a `Whitening`, which a run fits once it has trained."""
+        return False
+
     def trained_through(self, *, pooled: bool) -> Self:
         """Return these settings for training that does, or does not, reach the `pooled` features.
 
@@ -119,6 +124,9 @@ class Encoder(nn.Module):
     def token_layers(self, patches: Patches) -> list[Tensor]:
         """Return the patches' tokens (B, G, C) after each layer that has them, as targets to predict."""
         return [self.tokens(self.encode_patches(patches), patches.centres)]
+
+    def keep_to_learnt_features(self) -> None:
+        """Leave out of `pooled` whatever is fixed or fitted, which pretraining has no use for."""
 
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         """Return each layer's parameters, from the input on. Those left out learn at a head's rate.

@@ -53,6 +53,10 @@ class SizedEncoder(Encoder):
     def tokens(self, encoding: Encoding, centres: Tensor) -> Tensor:
         return self.network.tokens(encoding._replace(pooled=encoding.pooled[:, : -2 * _WAVES]), centres)
 
+    def keep_to_learnt_features(self) -> None:
+        self.network.keep_to_learnt_features()
+        self.pooled_width = self.network.pooled_width + 2 * _WAVES
+
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         return self.network.parameters_by_depth()
 

@@ -15,12 +15,11 @@ from torch import Tensor
 from ssl3d.core.settings import derive_seed
 from ssl3d.data.generators.base import RandomTensors, rotation
 from ssl3d.encoders import Channels
-from ssl3d.geometry import normalise, take, xyz
+from ssl3d.geometry import depth_behind_front, normalise, take, xyz
 
 STRENGTHS = (1, 2, 3, 4, 5)
 _CLOUDS_AT_ONCE = 256
 _MOST_CLUSTERS = 7
-_POINTS_PER_PIXEL = 8
 
 
 class Corrupted(NamedTuple):
@@ -92,13 +91,9 @@ def _dropped_regions(clouds: Tensor, channels: Channels, strength: int, rng: Ran
 
 def _one_side(clouds: Tensor, channels: Channels, strength: int, rng: RandomTensors) -> Corrupted:
     """Drop the points that lie deepest behind what a far viewer sees in their place."""
-    count = clouds.shape[1]
     seen = xyz(clouds) @ torch.linalg.qr(rng.normal(3, 3)).Q
-    nearness, side = seen[..., 2] * rng.sign(1), math.ceil(math.sqrt(count / _POINTS_PER_PIXEL))
-    row, column = ((seen[..., :2] + 1) * side / 2).long().clamp(0, side - 1).unbind(-1)
-    pixel = row * side + column
-    front = torch.full((len(clouds), side * side), -math.inf).scatter_reduce(1, pixel, nearness, "amax")
-    return _without_highest(clouds, front.gather(1, pixel) - nearness, int(count * (strength + 1) / 10))
+    seen[..., 2] *= rng.sign(1)
+    return _without_highest(clouds, depth_behind_front(seen), int(clouds.shape[1] * (strength + 1) / 10))
 
 
 def _added_points(clouds: Tensor, channels: Channels, strength: int, rng: RandomTensors) -> Corrupted:

@@ -7,6 +7,7 @@ from ssl3d.geometry.neighbours import ball_neighbours, nearest_neighbours
 from ssl3d.geometry.normalise import normalise
 from ssl3d.geometry.rotation import ANGLES, Rotation, principal_axes, turned
 from ssl3d.geometry.sampling import farthest_points, random_indices
+from ssl3d.geometry.visibility import depth_behind_front
 
 __all__ = [
     "ANGLES",
@@ -15,6 +16,7 @@ __all__ = [
     "Rotation",
     "ball_neighbours",
     "chamfer",
+    "depth_behind_front",
     "farthest_points",
     "interpolate",
     "make_patches",

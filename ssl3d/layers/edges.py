@@ -29,7 +29,7 @@ class EdgeLinearNormAct(LinearNormAct):
         """Return the maximum (B, S, C) of `edges` over the neighbours, taken before the activation."""
         dtype = values.dtype
         values, offsets = self._normalised(values, offsets, index)
-        return self.activate(_neighbour_max(values, index) + offsets).to(dtype)
+        return self.activate(neighbour_max(values, index) + offsets).to(dtype)
 
     def _normalised(self, values: Tensor, offsets: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         scale, shift = self.norm.as_affine(lambda: edge_moments(values, offsets, index).pooled(0))
@@ -54,7 +54,7 @@ def edge_moments(values: Tensor, offsets: Tensor, index: Tensor) -> Moments:
     return Moments((mean + origin).squeeze(1), within + between, ends.shape[1])
 
 
-def _neighbour_max(values: Tensor, index: Tensor) -> Tensor:
+def neighbour_max(values: Tensor, index: Tensor) -> Tensor:
     """Return the maximum (B, S, C) over each centre's neighbours. Backward needs only the winners."""
     values_each = index[0].numel() * values.shape[-1]
     if not values.requires_grad:

@@ -21,7 +21,7 @@ class TransformerBlock(nn.Module):
         self.qkv = Linear(width, 3 * width, bias=False)
         self.projection = Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width))
+        self.mlp = _mlp(width)
 
     def forward(self, tokens: Tensor, gates: Tensor | None) -> Tensor:
         """Transform `tokens` (B, T, C). `gates` (2, B, 1, 1) scale the two branches, for stochastic depth."""
@@ -32,11 +32,43 @@ class TransformerBlock(nn.Module):
 
     def _attend(self, tokens: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        return self.projection(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        return self.projection(_attention(*(part.transpose(1, 2) for part in qkv.unbind(2))))
 
     def _mix(self, tokens: Tensor) -> Tensor:
         return self.mlp(self.mlp_norm(tokens))
+
+
+class CrossAttentionBlock(nn.Module):
+    """A block whose queries read other tokens, and never each other."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Sequential(nn.LayerNorm(width), Linear(width, width, bias=False))
+        self.key_value = nn.Sequential(nn.LayerNorm(width), Linear(width, 2 * width, bias=False))
+        self.projection = Linear(width, width)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), *_mlp(width))
+
+    def forward(self, queries: Tensor, context: Tensor) -> Tensor:
+        """Transform `queries` (B, Q, C), given the `context` (B, T, C)."""
+        parts = self.query(queries), *self.key_value(context).chunk(2, -1)
+        heads = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        queries = queries + self.projection(_attention(*heads))
+        return queries + self.mlp(queries)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend within each head of (B, heads, T, C), and return the heads side by side as (B, T, heads·C)."""
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def _mlp(width: int) -> nn.Sequential:
+    return nn.Sequential(Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width))
+
+
+def position_embedding(width: int) -> nn.Module:
+    """Return Point-BERT's map from centres (..., 3) to (..., width)."""
+    return nn.Sequential(Linear(3, _POSITION_WIDTH), nn.GELU(), Linear(_POSITION_WIDTH, width))
 
 
 class StochasticDepth(nn.Dropout):
@@ -63,7 +95,7 @@ class TransformerStack(nn.Module):
         self.drop_path = drop_path
         self.stochastic_depth = StochasticDepth(drop_path)
         self.checkpointing = checkpointing
-        self.position = nn.Sequential(Linear(3, _POSITION_WIDTH), nn.GELU(), Linear(_POSITION_WIDTH, width))
+        self.position = position_embedding(width)
         self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 

@@ -26,6 +26,8 @@ from ssl3d.runs import Folder, find_folder
 
 FORMAT = 1
 WEIGHTS, CARD = "model.safetensors", "model.json"
+PRETRAINED = Path(__file__).resolve().with_name("pretrained")
+"""The encoder that ships with ssl3d."""
 _REMEDY = "Restore it from a copy, or repeat the command that made it with --rerun."
 _PREPROCESSING = {"up": "y", "centre": "mean of the points", "scale": "farthest point at distance 1"}
 
@@ -154,6 +156,7 @@ def _sha256(path: Path) -> str | None:
 def open_model(model: str | Path, workspace: Workspace | str | Path | None = None) -> Model:
     """Open an exported folder, or a run's or evaluation's model by its folder, id or id prefix.
 
+    `pretrained` is the shipped encoder, unless a folder of that name holds a model.
     `RUN@STEP` is a run's snapshot or checkpoint, and `RUN@latest` the newest of them.
     """
     place = Workspace.at(workspace)
@@ -196,6 +199,8 @@ def _locate(model: str | Path, workspace: Workspace) -> Path:
         )
     if (path / CARD).exists():
         return path.resolve()
+    if model == PRETRAINED.name:
+        return PRETRAINED
     if at := re.fullmatch(r"(.+)@([0-9]+|latest)", str(model)):
         from ssl3d.models.snapshots import model_at  # It imports this module.
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ssl3d.core.registry import Registry
+from ssl3d.pretexts.asymdsd import AsymDsdSettings
 from ssl3d.pretexts.base import Pretext, PretextSettings
 from ssl3d.pretexts.byol import ByolSettings
 from ssl3d.pretexts.colorize import ColorizeSettings
@@ -25,6 +26,7 @@ PRETEXTS.add("colorize", ColorizeSettings)
 PRETEXTS.add("simclr", SimClrSettings)
 PRETEXTS.add("swav", SwavSettings)
 PRETEXTS.add("jepa", JepaSettings)
+PRETEXTS.add("asymdsd", AsymDsdSettings)
 PRETEXTS.add("none", ControlSettings)
 
 

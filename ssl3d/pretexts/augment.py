@@ -12,7 +12,7 @@ from torch import Tensor
 from ssl3d.core.fields import PER_POINT
 from ssl3d.data import Batch
 from ssl3d.encoders import XYZ, Channels
-from ssl3d.geometry import ANGLES, Rotation, random_indices, take, turned
+from ssl3d.geometry import ANGLES, Rotation, random_indices, take, turned, xyz
 
 _SHARE_BLANKED = 0.2
 
@@ -37,10 +37,41 @@ def scale(
     channels: Channels = XYZ,
 ) -> Tensor:
     """Stretch each cloud. Its normals stay at right angles to the stretched surface."""
-    factors = _uniform(clouds, low, high, 1 if isotropic else 3)
+    return _scaled(clouds, _uniform(clouds, low, high, 1 if isotropic else 3), channels)
+
+
+def _scaled(clouds: Tensor, factors: Tensor, channels: Channels) -> Tensor:
     return channels.changed(
         clouds, position=lambda x: x * factors, direction=lambda x: F.normalize(x / factors, dim=-1)
     )
+
+
+def stretch(clouds: Tensor, most: float, *, mirror: bool = False, channels: Channels = XYZ) -> Tensor:
+    """Stretch or shrink each axis by up to the factor `most`. With `mirror`, X and Z may also be reversed."""
+    factors = _uniform(clouds, -math.log(most), math.log(most), 3).exp()
+    if mirror:
+        factors[..., ::2] *= 1 - 2 * (_uniform(clouds, 0, 1, 2) < 0.5)
+    return _scaled(clouds, factors, channels)
+
+
+def warp(clouds: Tensor, amount: float, *, channels: Channels = XYZ) -> Tensor:
+    """Change the proportions along each axis, by slopes within 1 ± `amount`. Boxes stay boxes."""
+    frequency, phase = _uniform(clouds, 2, 6, 3), _uniform(clouds, 0, 2 * math.pi, 3)
+    angles = torch.addcmul(phase, xyz(clouds), frequency)
+    return channels.changed(
+        clouds,
+        position=lambda x: torch.addcmul(x, angles.sin(), amount / frequency),
+        direction=lambda x: F.normalize(x / (1 + amount * angles.cos()), dim=-1),
+    )
+
+
+def clutter(clouds: Tensor, most: float, *, channels: Channels = XYZ) -> Tensor:
+    """Put a shrunken, shifted piece of the next cloud in place of up to the share `most` of the points."""
+    count = round(most * clouds.shape[1])
+    others = clouds[:, :count].roll(1, 0)
+    others = shift(scale(others, 0.1, 0.5, channels=channels), 0.8, channels=channels)
+    is_replaced = _uniform(clouds, -count, count, 1) > torch.arange(count, device=clouds.device)[:, None]
+    return torch.cat([torch.where(is_replaced, others, clouds[:, :count]), clouds[:, count:]], 1)
 
 
 def shift(clouds: Tensor, reach: float = 0.2, *, channels: Channels = XYZ) -> Tensor:

@@ -24,6 +24,12 @@ class PretextSettings(Component):
     def build(self, encoder: Encoder, points: int) -> "Pretext":
         """Return the pretext over `encoder`, for clouds of that many `points`."""
 
+    def over(self, encoder: Encoder, points: int) -> "Pretext":
+        """Return the pretext as a run trains it, which is on the features that can learn."""
+        if not self.keeps_head:
+            encoder.keep_to_learnt_features()
+        return self.build(encoder, points)
+
     @property
     def recipe(self) -> Mapping[str, Any]:
         """The defaults for `train.*`."""
@@ -53,6 +59,11 @@ class PretextSettings(Component):
         """Whether a moving average of the encoder gives the targets."""
         return False
 
+    @property
+    def keeps_head(self) -> bool:
+        """Whether the run's model keeps a head, which must train on the features that it will get."""
+        return False
+
     def check(self, encoder: EncoderSettings, points: int) -> None:
         """Refuse what cannot work, before anything is built."""
         _require_points(points, encoder.fewest_points, encoder.name)
@@ -80,12 +91,15 @@ class Pretext(Objective):
         self.settings, self.encoder, self.points = settings, encoder, points
         self.fields, self.whole_batch = settings.fields.union(encoder.channels.fields), settings.whole_batch
 
-    def clouds(self, batch: Batch) -> Tensor:
+    def clouds(self, batch: Batch, *, spare: bool = False) -> Tensor:
         """Return a random sample (B, points, C) of each cloud, with the encoder's inputs as its channels.
 
+        With `spare` it has up to twice the points, for views that draw their own.
         The size is withheld. It is the same in every view of a cloud, so it would give the answer away.
         """
-        return self.encoder.channels.join(sample(batch, self.points), withheld={"scale"})
+        takes_all = spare and batch["points"].shape[1] <= 2 * self.points
+        sampled = batch if takes_all else sample(batch, self.points * (1 + spare))
+        return self.encoder.channels.join(sampled, withheld={"scale"}).float()
 
     def illustrate(self, batch: Batch) -> Illustration:
         """Return a picture of what the pretext does to a batch."""

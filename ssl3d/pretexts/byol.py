@@ -1,6 +1,5 @@
 """PointBYOL (Oyarzun, 2024), after BYOL (Grill et al., 2020)."""
 
-import math
 from typing import ClassVar
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from ssl3d.encoders import Encoder
 from ssl3d.pretexts.losses import crossed_cosine_loss
 from ssl3d.pretexts.siamese import Siamese, SiameseSettings, head
-from ssl3d.pretexts.teacher import Teacher
+from ssl3d.pretexts.teacher import Teacher, rising_to_one
 from ssl3d.pretexts.views import View
 
 
@@ -35,7 +34,7 @@ class ByolSettings(SiameseSettings):
         return Byol(self, encoder, points)
 
     def momentum_at(self, progress: float) -> float:
-        return 1 - (1 - self.momentum) * (1 + math.cos(math.pi * progress)) / 2
+        return rising_to_one(self.momentum, progress)
 
 
 class Byol(Siamese):

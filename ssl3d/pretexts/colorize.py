@@ -51,6 +51,10 @@ class ColorizeSettings(PretextSettings, UprightSettings):
     def fields(self) -> frozenset[str]:
         return frozenset({"points", "colors"})
 
+    @property
+    def keeps_head(self) -> bool:
+        return True
+
     def build(self, encoder: Encoder, points: int) -> "Colorize":
         return Colorize(self, encoder, points)
 

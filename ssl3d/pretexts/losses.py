@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl3d.layers import full_precision
+from ssl3d.layers import full_precision, micro_batch_sum
 
 
 def crossed_cosine_loss(predictions: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
@@ -52,6 +52,21 @@ def sinkhorn(logits: Tensor, iterations: int = 3) -> Tensor:
     for _ in range(iterations):
         logits = logits.log_softmax(0).log_softmax(1)
     return logits.exp()
+
+
+def centred_targets(scores: Tensor, temperature: Tensor | float) -> Tensor:
+    """Turn a teacher's cosines (..., K) with K prototypes into DINO's sharpened distributions.
+
+    Subtracting each prototype's mean over the micro-batch keeps any one of them from taking all clouds.
+    """
+    rows = scores.detach().float().flatten(0, -2)
+    sums = micro_batch_sum(F.pad(rows.sum(0), (0, 1), value=len(rows)))
+    return ((rows - sums[:-1] / sums[-1]) / temperature).softmax(-1).view(scores.shape)
+
+
+def distillation_loss(scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Return the cross-entropy from `targets` (..., K) to a student's cosines (..., K) with K prototypes."""
+    return -(targets * (scores.float() / temperature).log_softmax(-1)).sum(-1).mean()
 
 
 def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:

@@ -47,6 +47,12 @@ def split_patches(patches: Patches, ratio: float, *, block: bool = False) -> tup
     return patches.select(order[:, hidden:]), patches.select(order[:, :hidden])
 
 
+def blocks_first(centres: Tensor, blocks: int) -> Tensor:
+    """Return an order (B, G) of patches whose every start is that many `blocks` of adjacent ones."""
+    seeds = take(centres, random_indices(centres, blocks))
+    return (centres.unsqueeze(2) - seeds.unsqueeze(1)).square().sum(-1).amin(2).argsort(1)
+
+
 def _distance_from_a_point(points: Tensor) -> Tensor:
     origin = take(points, torch.randint(points.shape[1], (len(points), 1), device=points.device))
     return (points - origin).square().sum(-1)

@@ -47,6 +47,7 @@ class RegionAgreement(nn.Module):
                 visible, random_indices(visible, min(SAMPLES_PER_CELL * self.count, visible.shape[1]))
             )
             origin = nearest_neighbours(points, view.whole, 1).squeeze(-1)
+            origin = origin if view.origins is None else view.origins.gather(1, origin)
             regions.append(Regions(points, (cell.gather(1, origin)[:, None] == every_cell).float()))
         return regions
 

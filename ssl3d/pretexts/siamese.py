@@ -44,14 +44,14 @@ class Siamese(Pretext):
         self.region_agreement = RegionAgreement(encoder, settings.regions) if settings.region_weight else None
 
     def make_views(self, points: Tensor) -> list[View]:
-        return [self.settings.view(points, self.encoder) for _ in range(2)]
+        return [self.settings.view(points, self.encoder, self.points) for _ in range(2)]
 
     @abstractmethod
     def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:
         """Return the loss for one projection (B, D) of each view."""
 
     def prepare(self, batch: Batch) -> Views:
-        points = self.clouds(batch)
+        points = self.clouds(batch, spare=self.settings.draws_points)
         views = self.make_views(points)
         return Views(views, self.region_agreement.locate(points, views[:2]) if self.region_agreement else [])
 

@@ -56,7 +56,7 @@ class Swav(Siamese):
     def make_views(self, points: Tensor) -> list[View]:
         small = self.settings.replace(crop=self.settings.small_crop, mask="off")
         return super().make_views(points) + [
-            small.view(points, self.encoder) for _ in range(small.small_views)
+            small.view(points, self.encoder, self.points) for _ in range(small.small_views)
         ]
 
     def loss(self, projections: list[Tensor], views: list[View]) -> Tensor:

@@ -1,6 +1,7 @@
-"""The moving average of a network, which gives BYOL and JEPA their targets."""
+"""The moving average of a network, which gives BYOL, JEPA and AsymDSD their targets."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -8,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ssl3d.layers.norm import batch_norms
+
+
+def rising_to_one(momentum: float, progress: float) -> float:
+    """Return BYOL's and DINO's momentum, which starts at `momentum` and follows a cosine."""
+    return 1 - (1 - momentum) * (1 + math.cos(math.pi * progress)) / 2
 
 
 class Teacher(nn.Module):

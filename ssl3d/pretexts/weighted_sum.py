@@ -60,6 +60,10 @@ class SumSettings(PretextSettings):
     def has_teacher(self) -> bool:
         return any(term.has_teacher for term in self.terms.values())
 
+    @property
+    def keeps_head(self) -> bool:
+        return any(term.keeps_head for term in self.terms.values())
+
     def check(self, encoder: EncoderSettings, points: int) -> None:
         for term in self.terms.values():
             term.check(encoder, points)

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,12 +15,14 @@ from ssl3d.core.files import atomically
 from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.settings import digest
 from ssl3d.core.workspace import Workspace
-from ssl3d.models import ModelCard
 from ssl3d.models.saved_state import read_state, saved_steps, state_files
+from ssl3d.models.snapshots import snapshot_card
 from ssl3d.models.store import save_weights
 from ssl3d.runs import Folder, Record
 from ssl3d.training.checkpoints import Checkpoints
+from ssl3d.training.run_settings import RunSettings
 from ssl3d.training.settings import TrainSettings
+from ssl3d.training.whitening import with_whitening
 
 if TYPE_CHECKING:
     from ssl3d.training.engine import Engine
@@ -28,9 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class Milestones:
-    def __init__(self, folder: Folder, train: TrainSettings, card: ModelCard, encoder: nn.Module) -> None:
-        self.folder, self.card, self.encoder = folder, card, encoder
-        self.snapshots, self.held = set(train.snapshot_steps), train.decay_start
+    def __init__(self, workspace: Workspace, record: Record, run: RunSettings, encoder: nn.Module) -> None:
+        self.folder, self.card = Folder.of(workspace, record), snapshot_card(workspace, record)
+        self.encoder, self.finished = encoder, partial(with_whitening, run=run, workspace=workspace)
+        self.snapshots, self.held = set(run.train.snapshot_steps), run.train.decay_start
 
     def keep(self, step: int, engine: "Engine") -> None:
         """Store what is due after `step`. It is whole before the next checkpoint, so no resume skips it."""
@@ -38,7 +42,7 @@ class Milestones:
         if step in self.snapshots:
             heartbeat.work()
             weights = {f"encoder.{name}": x for name, x in engine.weights_of(self.encoder).items()}
-            world.on_main(lambda: save_weights(self.folder.snapshot(step), self.card, weights))
+            world.on_main(lambda: save_weights(self.folder.snapshot(step), self.card, self.finished(weights)))
         if step == self.held:
             with closing(Checkpoints(self.folder.held, None, world)) as held:
                 held.save(step, engine.state(), is_sharded=engine.optimiser.layout.is_sharded)

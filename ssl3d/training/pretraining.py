@@ -6,12 +6,13 @@ from statistics import median
 from typing import Any
 
 import torch
+from torch import nn
 
 from ssl3d.core.errors import BadInput, Damaged
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
-from ssl3d.models import ModelCard, open_model, save_model
-from ssl3d.models.snapshots import snapshot_card
+from ssl3d.models import ModelCard, open_model
+from ssl3d.models.store import save_weights
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.lineage import GIVEN
@@ -23,6 +24,7 @@ from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import RunSettings, resolve_run
 from ssl3d.training.start import copy_start
 from ssl3d.training.twin import ensure_twin
+from ssl3d.training.whitening import with_whitening
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +72,7 @@ def _learn(run: RunSettings, record: Record, workspace: Workspace, folder: Folde
         )
         if run.train.decay_start:
             world.on_main(lambda: branch_off(workspace, record, run.train))
-        milestones = Milestones(folder, run.train, snapshot_card(workspace, record), pretext.encoder)
+        milestones = Milestones(workspace, record, run, pretext.encoder)
         train(
             pretext,
             source,
@@ -86,7 +88,8 @@ def _learn(run: RunSettings, record: Record, workspace: Workspace, folder: Folde
     if (head := pretext.head_card()) and data:
         head |= data.cut
     card = ModelCard(run.encoder, run.cloud_points, head, data.up if data else "y")
-    world.on_main(lambda: save_model(folder.model, card, pretext.kept_modules()))
+    weights = nn.ModuleDict(pretext.kept_modules()).state_dict()
+    world.on_main(lambda: save_weights(folder.model, card, with_whitening(weights, run, workspace)))
     if data:
         world.on_main(lambda: _try_to_draw(pretext, source, folder, world))
 

@@ -94,7 +94,7 @@ class RunSettings(Settings):
             encoder = build_encoder(self.encoder)
             if start:  # This comes first, since a teacher copies the encoder.
                 start.load("encoder", encoder)
-            return self.pretext.build(encoder, self.cloud_points)
+            return self.pretext.over(encoder, self.cloud_points)
 
     def identity(self) -> dict[str, Any]:
         # In the first revision, a teacher kept the encoder's stochastic depth.

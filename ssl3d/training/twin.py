@@ -18,11 +18,13 @@ from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, Source, describe, open_source
 from ssl3d.layers.norm import batch_norms, sharing_statistics
 from ssl3d.layers.sharing import BatchDivision
-from ssl3d.models import Model, ModelCard, open_model, save_model
+from ssl3d.models import Model, ModelCard, open_model
+from ssl3d.models.store import save_weights
 from ssl3d.pretexts import Pretext
 from ssl3d.runs import Folder, Record
 from ssl3d.training.ranks import World
 from ssl3d.training.run_settings import RunSettings
+from ssl3d.training.whitening import with_whitening
 
 # What has less weight than this in a running average is forgotten. Even 4% moved a small probe by points.
 _FORGOTTEN = 1e-6
@@ -60,8 +62,9 @@ def ensure_twin(
         def save() -> None:
             if _is_intact(folder):  # Another evaluation of the run was quicker, and may be reading it.
                 return
+            weights = with_whitening(pretext.encoder.state_dict(prefix="encoder."), run, workspace)
             try:
-                save_model(folder, card, {"encoder": pretext.encoder})
+                save_weights(folder, card, weights)
             except OSError as error:
                 if not _is_intact(folder):
                     raise WorkFailed(f"{folder} cannot be written: {error.strerror}.") from error

@@ -68,6 +68,7 @@ def assert_weights_learn(module):
         ("transformer-large", 303_195_136, 2048),
         ("pointmlp", 12_570_560, 1024),
         ("pointmlp-elite", 441_504, 256),
+        ("surfelnet", 188_672, 3072),
     ],
 )
 def test_sizes(choice, parameters, width):

@@ -88,7 +88,7 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
 
     runs = launch(*SHRUNK, PROBE, "--wait")["runs"]
     trained = [run for run in runs if run["pretext"] != "none"]
-    assert sorted(run["rung"] for run in trained) == ["compiled"] + ["eager"] * 13
+    assert sorted(run["rung"] for run in trained) == ["compiled"] + ["eager"] * 15
     environments = [Folder(Path(run["path"])).result()["environment"] for run in trained]
     assert {(each["ranks"], each["user"]) for each in environments} == {(2, "researcher")}
 

@@ -75,10 +75,10 @@ def test_full_is_grouped_into_arrays_by_resources(cli):
     }
     assert {key: options["array"] for key, options in asked.items()} == {
         ("generate", None, "1"): "0-3%4",
-        ("pretrain", "gpu:1", "1"): "0-149%16",
-        ("pretrain", "gpu:2", "2"): "0-24%16",
-        ("pretrain", "gpu:4", "4"): "0-24%16",
-        ("evaluate", "gpu:1", "1"): "0-9%10",
+        ("pretrain", "gpu:1", "1"): "0-202%16",
+        ("pretrain", "gpu:2", "2"): "0-28%16",
+        ("pretrain", "gpu:4", "4"): "0-28%16",
+        ("evaluate", "gpu:1", "1"): "0-10%11",
     }
     wanted = {
         "account": "my-project",

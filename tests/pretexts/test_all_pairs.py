@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import LEARNING, PAIRS, TRAINED, boxes, pretext_over, started
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
 from ssl3d.data import GENERATORS
 from ssl3d.geometry import Patches, make_patches
@@ -15,6 +15,18 @@ VARIANTS = [
     ("byol", {"mask": "token"}),
     ("simsiam", {"mask": "dropout", "crop": 0.8}),
     ("simclr", {"region_weight": 1, "regions": 4}),
+    (
+        "simclr",
+        {
+            "stretch": 1.5,
+            "mirror": True,
+            "warp": 0.3,
+            "cut": 0.3,
+            "one_side": 0.5,
+            "holes": 0.5,
+            "clutter": 0.2,
+        },
+    ),
     ("jepa", {"masking": "block"}),
     ("colorize", {"adversarial": False}),
     ("mae+simclr:0.5", {}),
@@ -58,7 +70,9 @@ def test_the_views_have_fixed_shapes_and_the_loss_is_finite_in_bf16(encoder, pre
     with mode:
         views = objective.prepare({name: mode.from_tensor(values) for name, values in batch.items()})
     real = objective.prepare(batch)
-    assert [view.shape for view in tree_leaves(views)] == [view.shape for view in tree_leaves(real)]
+    assert tree_map_only(torch.Tensor, torch.Tensor.size, views) == tree_map_only(
+        torch.Tensor, torch.Tensor.size, real
+    )
 
     with torch.autocast("cpu", torch.bfloat16):
         scalars = objective(real)

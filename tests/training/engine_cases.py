@@ -38,6 +38,7 @@ SEED, STEPS, POISONED_STEP = 3, 3, 1
 SHARED = [
     *((encoder, "simsiam") for encoder in ("pointnet", "pointnet2", "dgcnn", "pointmlp")),
     *(("transformer", method) for method in ("swav", "jepa", "regions", "partseg")),
+    ("surfelnet", "asymdsd"),
     ("plugin", "plugin"),
 ]
 

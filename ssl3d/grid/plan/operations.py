@@ -95,7 +95,7 @@ def _count(
         weight_bytes = sum(tensor.nbytes for tensor in encoder.state_dict().values())
         module: nn.Module
         if method:
-            module = pretext = method.build(encoder, points)
+            module = pretext = method.over(encoder, points)
             batch = {name: _example(name, clouds, points) for name in pretext.fields}
             with torch.no_grad(), counter:
                 inputs = pretext.prepare(batch)
