@@ -194,6 +194,7 @@ def _effect_table(table: Table) -> str:
     for axis, level, interval in table.effects:
         lines.append(_line(axis, _tex(level), f"${_signed(table, interval)}$"))
     key = r"Each level against the mean of its axis, averaged over the other axes, with its 95\% interval."
+    key += f" Only the cells of {_tex(table.usual_budget)} count." * bool(table.usual_budget)
     key += f" {_ONE_SEED}" * any(effect.interval.seeds == 1 for effect in table.effects)
     return _float(table, " effects", key, "llr", lines)
 

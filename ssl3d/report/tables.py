@@ -88,6 +88,7 @@ class Table:
     leads: dict[Arm, Interval] = field(default_factory=dict)
     """How far the leader is ahead of each other cell."""
     effects: list[Effect] = field(default_factory=list)
+    """The effects among the cells of the usual budget. Longer training must not pass for a better level."""
 
     @cached_property
     def shown(self) -> list[Arm]:
@@ -265,9 +266,8 @@ def _table(scoring: Scoring, metric: str, risk: float) -> Table:
         if protocol.example.is_frozen:
             _set_floor(table, scores, twins, scoring.surfels(metric), risk)
         _set_leader(table, scores, risk)
-        table.effects = effects(
-            [(x.arm.names, scores[x.arm]) for x in table.pretrained if not x.arm.is_given], risk
-        )
+        alike = [x.arm for x in table.pretrained if x.arm.is_pretrained and not table.odd_budget(x.arm)]
+        table.effects = effects([(arm.names, scores[arm]) for arm in alike], risk)
     return table
 
 

@@ -105,6 +105,16 @@ def test_effects_average_over_the_other_axes(workspace):
     assert "interval. One seed ranks models" in write_report(workspace).with_name("tables.tex").read_text()
 
 
+def test_longer_training_does_not_pass_for_an_effect(workspace):
+    add_hits(add_run(workspace, "mae"), right(500))
+    add_hits(add_run(workspace, "mae", encoder="dgcnn"), right(600))
+    add_hits(add_run(workspace, "byol", hashed={"train.steps": 900}), right(900))
+    _, page, rows = read(workspace, "effects.csv")
+    found = {level: float(effect) for level, effect in column(rows, "effect", "level").items()}
+    assert found == pytest.approx({"pointnet": -0.05, "dgcnn": 0.05})
+    assert "only among the cells of 100 × 128" in page
+
+
 def add_sweep(workspace, validated=True):
     """The rate 0.1 is the best on validation shapes, and 0.3 on test shapes."""
     for rate, validation, test in ((0.1, 0.8, 0.7), (0.2, 0.5, 0.6), (0.3, 0.6, 0.9)):
