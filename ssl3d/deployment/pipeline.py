@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssl3d.data.readers import into_frame
+from ssl3d.deployment.eigenvectors import eigenvectors
 from ssl3d.features.preprocessing import Preprocessing
-from ssl3d.geometry import farthest_points, nearest_neighbours, normalise, take
+from ssl3d.geometry import farthest_points, nearest_neighbours, normalise, principal_axes, take
 from ssl3d.layers.forwards import forward_replaced
 from ssl3d.models import Model
 from ssl3d.models.networks import trained
@@ -23,6 +24,7 @@ class Pipeline(nn.Module):
         super().__init__()
         self.head, self.view = model.card.head, Preprocessing.of(model.card)
         self.kind = self.head.get("kind")
+        self.aligns = bool(Preprocessing.for_features(model.card).aligned_by)
         self.network = trained(model) if self.kind else None
         self.encoder = self.network.encoder if self.network else model.encoder()
         self.withheld = ("colors",) if self.kind == "colorizer" else ()
@@ -46,10 +48,14 @@ class Pipeline(nn.Module):
             batch["points"] = take(upright, rows)
         clouds = self.view.channels.join(batch, self.withheld)
 
-        encoding = self.encoder(clouds)
+        # `embed` aligns the clouds of a network that knows any orientation, and `predict` does not.
+        encoding = self.encoder(self._aligned(clouds, points) if self.aligns else clouds)
+        features = encoding.pooled
         if self.network is None:
-            return {"features": encoding.pooled}
-        with forward_replaced(self.encoder, lambda _: encoding):  # so that the encoder runs once
+            return {"features": features}
+        if self.aligns:
+            encoding = self.encoder(clouds)
+        with forward_replaced(self.encoder, lambda _: encoding):  # so that the encoder does not run again
             outputs = self.network(clouds)[0]
         if self.kind == "classifier":
             answers = {"logits": outputs, "probabilities": outputs.softmax(1), "label": outputs.argmax(1)}
@@ -57,7 +63,12 @@ class Pipeline(nn.Module):
             at_sample = self._segmented(outputs) if self.kind == "segmenter" else _colored(outputs)
             nearest = nearest_neighbours(points, sample["points"], 1).squeeze(2)
             answers = {name: take(x, nearest) if name in _PER_POINT else x for name, x in at_sample.items()}
-        return {"features": encoding.pooled, **answers}
+        return {"features": features, **answers}
+
+    def _aligned(self, clouds: Tensor, points: Tensor) -> Tensor:
+        """Return the sampled `clouds` (B, n, C), turned onto the principal axes of all `points` (B, N, 3)."""
+        axes = principal_axes(points, eigenvectors)
+        return self.view.channels.changed(clouds, position=lambda x: x @ axes, direction=lambda x: x @ axes)
 
     def _sample(self, points: Tensor) -> Tensor:
         """Return the rows (B, the model's points) to use. A cloud of just that many is used whole."""

@@ -1,6 +1,7 @@
 """Turning clouds: at random, or onto their own principal axes."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -27,18 +28,24 @@ def turned(vectors: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([x, y, z], -1)
 
 
-def principal_axes(points: Tensor) -> Tensor:
+def principal_axes(
+    points: Tensor, eigenvectors: Callable[[Tensor], Tensor] = lambda x: torch.linalg.eigh(x).eigenvectors
+) -> Tensor:
     """Return rotations (B, 3, 3) such that `points @ rotation` is the same however `points` (B, N, 3) lay.
 
     The widest spread comes to lie along Z. An axis points to where the cloud is skewed, except the least
     skewed one, which keeps the cloud from being mirrored.
+
+    ONNX has no `eigh`, so the export brings its own `eigenvectors`.
     """
     centred = points.double() - points.double().mean(1, keepdim=True)
-    axes = torch.linalg.eigh(centred.mT @ centred).eigenvectors
+    axes = eigenvectors(centred.mT @ centred)
     skew = (centred @ axes).pow(3).sum(1, keepdim=True)
     axes = torch.where(skew < 0, -axes, axes)
     least = torch.arange(3, device=points.device) == skew.abs().argmin(-1, keepdim=True)
-    return torch.where(least & (axes.det() < 0)[:, None, None], -axes, axes).float()
+    x, y, z = axes.unbind(2)
+    determinant = (x * torch.linalg.cross(y, z)).sum(1)
+    return torch.where(least & (determinant < 0)[:, None, None], -axes, axes).float()
 
 
 def _in_plane(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

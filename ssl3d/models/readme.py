@@ -164,6 +164,7 @@ def _onnx(model: Model, up: str) -> tuple[str, str]:
         note += "It centres, scales and samples each cloud itself."
     else:
         note += "It samples each cloud itself, and takes the coordinates as they are."
+    note += " Every point counts, so remove missing points and far strays first."
     if cube := card.head.get("cube"):
         note += f" It has learnt from cubes of scans, with an edge of {cube:g}, so cut a scan into those."
     return code, note

@@ -109,6 +109,20 @@ def test_other_inputs_and_the_up_axis_are_prepared_as_in_packing(exported, tmp_p
     assert_close(exported(model)(**fields)["features"], wanted, 5e-3)  # Packing rounds to 16 bits.
 
 
+def test_a_model_for_any_orientation_has_the_features_of_embed_and_the_answers_of_predict(exported, tmp_path):
+    head = {"kind": "classifier", "classes": list("abc"), "rotate": "any"}
+    model = saved(tmp_path / "model", {"name": "pointnet-plain"}, head=head)
+    run, given = exported(model), clouds().exp()
+    answer = run(given)
+    assert_close(answer["features"], Pipeline(open_model(model), "y")(given.roll(1, -1))["features"].detach())
+    batch = {"points": normalise(given)[0]}
+    seen = Preprocessing.for_features(open_model(model).card).apply(batch, torch.device("cpu"))
+    assert_close(answer["features"], ssl3d.load_encoder(model)(seen).pooled.detach())
+    wanted = [x.confidence for x in ssl3d.predict(model, given)]
+    assert answer["probabilities"].max(1) == pytest.approx(wanted, abs=1e-5)
+    assert np.isfinite(run(np.ones((1, POINTS, 3)))["features"]).all()
+
+
 def test_a_classifier_gives_the_labels_of_predict(exported, models):
     run = exported(models.classifier, "--up", "z")
     classes = json.loads(run.session.get_modelmeta().custom_metadata_map["classes"])
