@@ -17,6 +17,7 @@ from ssl3d.runs import Folder, Record
 from ssl3d.runs.archive import pack, unpack
 from ssl3d.runs.device_time import metered
 from ssl3d.runs.environment import origin, software
+from ssl3d.runs.lineage import set_aside_with_later_stages
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.signals import listening
 
@@ -43,7 +44,7 @@ def perform(
 
         def claim() -> tuple[Result | None, Path | None]:
             if rerun or folder.scores_other_weights():
-                folder.set_aside(workspace)
+                set_aside_with_later_stages(workspace, [folder])
             if folder.result() and _is_declared(folder):
                 return folder.result(), None
             fence = held.enter_context(folder.locked())

@@ -17,6 +17,8 @@ from ssl3d.grid.slurm.cluster import Cluster
 from ssl3d.grid.slurm.splitting import split_by_resources
 from ssl3d.models import ModelCard, export_point_mae, import_checkpoint, open_model, save_model
 from ssl3d.report.study import read_study
+from ssl3d.runs import Folder
+from ssl3d.runs.lineage import ancestry
 
 ROOT = Path(__file__).parents[2]
 EXPORTED = str(ROOT / "tests" / "released" / "0.1.0" / "exported")
@@ -89,6 +91,26 @@ def test_the_seeds_of_a_chain_form_one_arm_and_a_second_launch_finds_it_done(stu
     arms = {arm.dataset: len(arm.runs) for arm in read_study(workspace, "study").arms}
     assert arms == {"source": 2, "source with simsiam, then target": 2}
     assert studies.launch(*words)["jobs"] == 0
+
+
+def test_a_stage_that_starts_afresh_takes_the_later_ones_with_it(studies, workspace, cli):
+    words = "pretext=simsiam", "pretext.preset=tiny", "then.dataset=target", "then.then.dataset=source"
+    runs = {run["id"]: Folder(Path(run["path"])) for run in studies.launch(*words)["runs"]}
+    (third,) = (x for x in runs.values() if len(ancestry(workspace, x.record())) == 3)
+    chain = [runs[run.id] for run in ancestry(workspace, third.record())]
+    first = "encoder=net pretext=simsiam pretext.preset=tiny dataset=source points=16 monitor.every=0"
+    rerun = "pretrain", *first.split(), "train.steps=2", "train.batch_size=4", "--rerun"
+    before = studies.results()
+    with third.locked():
+        assert "later stage" in cli(*rerun, status=1)
+    assert studies.results() == before
+
+    cli(*rerun)
+    assert [x.state() for x in chain] == ["planned", "planned", "done"]
+    studies.launch(*words)
+    assert studies.results().keys() == before.keys()
+    studies.launch(*words[:3], "--rerun")
+    assert [x.state() for x in chain] == ["planned", "done", "done"]
 
 
 @pytest.mark.cluster

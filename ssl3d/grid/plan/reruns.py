@@ -15,6 +15,7 @@ from ssl3d.grid.plan.listing import earlier_listing
 from ssl3d.grid.plan.plan import Plan, is_control
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.ablations import ListedRun, ablation_names, read_listing, studies_of
+from ssl3d.runs.lineage import set_aside_with_later_stages
 from ssl3d.training import TrainSettings, join_ranks
 
 
@@ -105,8 +106,9 @@ def _scores_to_repeat(workspace: Workspace, run: Record) -> list[Record]:
 
 def set_aside(plan: Plan, ids: Collection[str]) -> None:
     """Move those runs and evaluations to `replaced/`, and drop the features that their scores rest on."""
+    folders = []
     for run in plan.runs.values():
         if chosen := [record for record in plan.records_of(run) if record.id in ids]:
             forget_features(plan.workspace, Folder(plan.workspace.runs / run.id).model)
-        for record in chosen:
-            Folder.of(plan.workspace, record).set_aside(plan.workspace)
+        folders += [Folder.of(plan.workspace, record) for record in chosen]
+    set_aside_with_later_stages(plan.workspace, folders)
