@@ -24,10 +24,11 @@ def pretrain(
     from ssl3d.core.notation import read_assignments
     from ssl3d.grid.plan.reruns import repeat_scores
     from ssl3d.runs import Folder, short_id
+    from ssl3d.training.run_settings import resolve_run
 
-    record = training.plan_run(workspace, read_assignments(settings or ()))
-    result = training.pretrain(workspace, record, rerun=rerun)
-    repeat_scores(workspace, record)
+    planned, record = resolve_run(workspace, read_assignments(settings or ()))
+    result = training.pretrain(workspace, record, rerun=rerun, settings=planned)
+    repeat_scores(workspace, record, planned)
     world = training.join_ranks(workspace)
     path, metrics = Folder.of(workspace, record).path, result["metrics"]
     headline = {name: metrics.get(name) for name in ("loss", "clouds_per_second")}

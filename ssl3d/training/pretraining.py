@@ -29,13 +29,14 @@ from ssl3d.training.whitening import with_whitening
 log = logging.getLogger(__name__)
 
 
-def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> dict[str, Any]:
-    """Do the run that `plan_run` made, or what is left of it, and return its result."""
-    run, current = resolve_run(workspace, record.settings)
-    if current.id != record.id:
-        raise BadInput(
-            f"The dataset or the code has changed since {record.name} was planned. Launch it again."
-        )
+def pretrain(
+    workspace: Workspace, record: Record, *, rerun: bool = False, settings: RunSettings | None = None
+) -> dict[str, Any]:
+    """Do the run that `plan_run` made, or what is left of it, and return its result.
+
+    A caller that has just planned the run passes its `settings`. A job has only the record, and parses that.
+    """
+    run = settings or _settings_of(workspace, record)
     if run.takes_steps:
         run.train.check_ranks(join_ranks(workspace).size, whole_batch=run.pretext.whole_batch)
 
@@ -59,6 +60,16 @@ def pretrain(workspace: Workspace, record: Record, *, rerun: bool = False) -> di
     if any(not Folder.of(workspace, record).snapshot(step).exists() for step in run.train.snapshot_steps):
         log.warning("%s has trained without some of these snapshots. --rerun makes them.", record.name)
     return result
+
+
+def _settings_of(workspace: Workspace, record: Record) -> RunSettings:
+    """Return the typed settings of a record that was planned earlier, or refuse it if it is out of date."""
+    run, current = resolve_run(workspace, record.settings)
+    if current.id != record.id:
+        raise BadInput(
+            f"The dataset or the code has changed since {record.name} was planned. Launch it again."
+        )
+    return run
 
 
 def _learn(run: RunSettings, record: Record, workspace: Workspace, folder: Folder, world: World) -> None:

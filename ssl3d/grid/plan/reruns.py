@@ -16,7 +16,7 @@ from ssl3d.grid.plan.plan import Plan, is_control
 from ssl3d.runs import Folder, Record
 from ssl3d.runs.ablations import ListedRun, ablation_names, read_listing, studies_of
 from ssl3d.runs.lineage import set_aside_with_later_stages
-from ssl3d.training import TrainSettings, join_ranks
+from ssl3d.training import RunSettings, join_ranks
 
 
 class Reruns(NamedTuple):
@@ -54,7 +54,9 @@ def _plan_again(plan: Plan, run: ListedRun) -> None:
     folder = Folder(plan.workspace.runs / run.id)
     for each in folder.evaluations():
         if _is_shown(each, run) and (
-            record := _repeatable(plan.workspace, each, plan.records[run.id], plan.describe)
+            record := _repeatable(
+                plan.workspace, each, plan.records[run.id], plan.settings[run.id], plan.describe
+            )
         ):
             plan.add_evaluation(record)
 
@@ -65,15 +67,16 @@ def _is_shown(evaluation: Folder, run: ListedRun) -> bool:
 
 
 def _repeatable(
-    workspace: Workspace, evaluation: Folder, run: Record, describe: Describe = describe
+    workspace: Workspace,
+    evaluation: Folder,
+    run: Record,
+    settings: RunSettings,
+    describe: Describe = describe,
 ) -> Record | None:
     """Return an evaluation's record, if the present data and code can make it again."""
     with suppress(BadInput, Damaged):  # Its dataset, its plugin or its record is gone.
         record = evaluation.record()
-        if record.settings.get("snapshot") not in [
-            None,
-            *TrainSettings.parse(run.settings["train"]).snapshot_steps,
-        ]:
+        if record.settings.get("snapshot") not in [None, *settings.train.snapshot_steps]:
             return None
         trained_with, scored_with = run.identity.get("encoder", {}), record.identity.get("encoder", {})
         if is_current(record, task_of(record).source(workspace, describe)) and all(
@@ -83,13 +86,13 @@ def _repeatable(
     return None
 
 
-def repeat_scores(workspace: Workspace, run: Record) -> None:
+def repeat_scores(workspace: Workspace, run: Record, settings: RunSettings) -> None:
     """Give studies back the scores of a run that was trained afresh by hand. Every rank calls this."""
-    for record in join_ranks(workspace).on_main(lambda: _scores_to_repeat(workspace, run)):
+    for record in join_ranks(workspace).on_main(lambda: _scores_to_repeat(workspace, run, settings)):
         evaluate(workspace, record)
 
 
-def _scores_to_repeat(workspace: Workspace, run: Record) -> list[Record]:
+def _scores_to_repeat(workspace: Workspace, run: Record, settings: RunSettings) -> list[Record]:
     """Return the evaluations that studies showed of a run before it was set aside, and that it now lacks."""
     if not (replaced := list(workspace.root.glob(f"replaced/{run.id}-*"))):
         return []
@@ -99,7 +102,7 @@ def _scores_to_repeat(workspace: Workspace, run: Record) -> list[Record]:
             entries += [x for x in read_listing(workspace, name).runs if x.id == run.id]
     for each in (each for path in replaced for each in Folder(path).evaluations()):
         is_shown = each.result() and any(_is_shown(each, entry) for entry in entries)
-        if is_shown and (record := _repeatable(workspace, each, run)):
+        if is_shown and (record := _repeatable(workspace, each, run, settings)):
             records[record.id] = record
     return sorted((x for x in records.values() if not Folder.of(workspace, x).result()), key=trains)
 
