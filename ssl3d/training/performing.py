@@ -83,6 +83,16 @@ def perform(
             raise
 
 
+def record_refusal(folder: Folder, error: Exception) -> None:
+    """Record an error that came before or after the work, and which `perform` has therefore not recorded.
+
+    Only jobs call this, since nobody reads their errors at a prompt.
+    """
+    if not folder.file("failure").exists():
+        with suppress(WorkFailed, OSError), folder.locked():
+            folder.record_failure(error)
+
+
 def _is_declared(folder: Folder) -> bool:
     with suppress(WorkFailed):
         return bool(folder.record())

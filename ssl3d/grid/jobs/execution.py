@@ -2,7 +2,6 @@
 
 import logging
 import time
-from contextlib import suppress
 
 from ssl3d.core.errors import BadInput, Busy, LockLost, Restart, Stopped, WorkFailed
 from ssl3d.core.heartbeat import heartbeat
@@ -44,8 +43,10 @@ def do_job(workspace: Workspace, job: Job) -> bool:
 
 
 def _do(workspace: Workspace, record: Record) -> bool:
+    """Pretrain or evaluate one record, waiting for any other writer, and return False if that fails."""
     from ssl3d.evaluation import evaluate
     from ssl3d.training import pretrain
+    from ssl3d.training.performing import record_refusal
 
     folder = Folder.of(workspace, record)
     if (needed := record.run or earlier_stage(record)) and not Folder(workspace.runs / needed).result():
@@ -68,10 +69,7 @@ def _do(workspace: Workspace, record: Record) -> bool:
             follow_restarts()
             is_expected = isinstance(error, BadInput | WorkFailed)
             log.error("%s failed: %s", record.name, error, exc_info=not is_expected)
-            # Work that was refused before it began has not recorded that.
-            if not folder.file("failure").exists():
-                with suppress(WorkFailed, OSError), folder.locked():
-                    folder.record_failure(error)
+            record_refusal(folder, error)
             return False
 
 
