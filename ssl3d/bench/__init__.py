@@ -1,1 +1,1 @@
-"""Timing ssl3d on this machine: the real training path, and what it stands on. Start at `benchmark.py`."""
+"""Timing ssl3d on this machine: training, inference, geometry and data. Start at `benchmark.py`."""

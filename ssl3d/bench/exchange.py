@@ -24,7 +24,7 @@ from ssl3d.training import RunSettings, World, join_ranks
 from ssl3d.training.engine.accelerator import BUCKET_MB, average_in_bf16
 
 Traffic = Callable[[Sequence[float]], float | None]
-"""From the times at which consecutive steps ended to the megabytes that a rank sent in a step."""
+"""A function that takes the times at which steps ended, and returns the megabytes that a rank sent in one."""
 
 
 def time_exchange(workspace: Workspace, case: Case) -> list[Row]:

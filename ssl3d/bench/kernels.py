@@ -13,7 +13,7 @@ from ssl3d.data import GENERATORS
 from ssl3d.geometry import farthest_points, nearest_neighbours
 
 SAMPLINGS = [(1024, 64), (1024, 512), (8192, 1024)]
-"""Points and samples."""
+"""The numbers of points and of samples in each sampling that is timed."""
 SEARCHES = [
     (1024, 64, 32, 3),
     (1024, 1024, 20, 3),
@@ -22,7 +22,7 @@ SEARCHES = [
     (1024, 1024, 20, 64),
     (1024, 1024, 20, 128),
 ]
-"""Points, queries, neighbours and dimensions."""
+"""The numbers of points, queries, neighbours and dimensions in each search that is timed."""
 
 
 class Search(NamedTuple):

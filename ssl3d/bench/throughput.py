@@ -1,4 +1,4 @@
-"""Clouds a second through the encoders, the loader and the generators."""
+"""Measuring how many clouds a second the encoders, the loader and the generators deliver."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -18,7 +18,7 @@ from ssl3d.training import RunSettings
 
 _BATCH = 128
 _LOADER_STEPS = 200
-"""Far more than the loader reads ahead."""
+"""The number of steps that are timed, which is far more than the loader reads ahead."""
 
 
 def time_inference(runs: Sequence[RunSettings]) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The other end of `processes`: do the work in a folder, and leave the answer there."""
+"""The process that `processes.py` starts. It reads its work from a folder, and leaves the answer there."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""What becomes of freed memory. That is a process-wide choice, so one for commands and jobs."""
+"""Settings of the memory allocator. They hold for a whole process, so only commands and jobs make them."""
 
 import atexit
 import ctypes
@@ -16,13 +16,13 @@ _is_keeping = False
 
 
 def collect_garbage_sparingly() -> None:
-    """Search the whole heap less often, which took a third of the imports' time. Young cycles go as ever."""
+    """Make full garbage collections rarer, since they take a third of the imports' time."""
     gc.set_threshold(*gc.get_threshold()[:2], 300)
 
 
 @contextmanager
 def lean_process() -> Iterator[None]:
-    """Wrap a command. It exits without taking the libraries apart object by object, which takes a second."""
+    """Wrap a command, so that it exits without Python's teardown of the libraries, which takes a second."""
     status = None
 
     def end() -> None:
@@ -52,7 +52,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """Give large blocks back to the system at once. Kept, their gaps take more than sharding saves."""
+    """Give freed large blocks back to the system at once, or their gaps take more than sharding saves."""
     _configure({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20, _M_TRIM_THRESHOLD: 2**20})
     trim_memory()
     try:
@@ -63,7 +63,7 @@ def returning_freed_memory() -> Iterator[None]:
 
 
 def trim_memory() -> None:
-    """Give back the gaps that there are now."""
+    """Give the memory that is free at present back to the system."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -31,7 +31,7 @@ class Card(NamedTuple):
     capability: int | None
     """Ten times the compute capability, such as 70 for a V100."""
     fault: str | None = None
-    """What nvidia-smi said in place of the above."""
+    """The error that nvidia-smi gave, if it could not describe the card."""
 
 
 class TorchBuild(NamedTuple):

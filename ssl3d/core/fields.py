@@ -7,12 +7,12 @@ from typing import Literal
 @dataclass(frozen=True)
 class Field:
     dtype: str
-    """How it is stored."""
+    """The type in which the field is stored."""
     width: int
-    """Values for each point, or for each cloud. A width of 1 has no axis."""
+    """The number of values for each point, or for each cloud. A width of 1 has no axis."""
     per_point: bool
     kind: Literal["position", "direction", "length", "appearance", "label"]
-    """How it changes with its cloud.
+    """The field's kind, which decides how it changes when its cloud is moved or turned.
 
     A position turns, scales and moves. A direction turns, tilts where the cloud is stretched, and keeps
     its length of 1. A length follows the user's units alone. Appearance and labels ignore all of these.
@@ -42,6 +42,6 @@ FIELDS = {
 }
 
 GEOMETRY = frozenset({"points", "centre", "scale"})
-"""What every cloud has."""
+"""The fields that every cloud has."""
 PER_POINT = tuple(name for name, field in FIELDS.items() if field.per_point)
 OPTIONAL_PER_POINT = tuple(name for name in PER_POINT if name not in GEOMETRY)

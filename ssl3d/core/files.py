@@ -19,7 +19,7 @@ _fences: dict[Path, Path] = {}
 
 @contextmanager
 def fenced(folder: Path, fence: Path) -> Iterator[None]:
-    """Make everything below `folder` in `fence` first, so that whoever removes that ends the writing."""
+    """Draft all files below `folder` in the folder `fence`, so that removing it stops this writer."""
     _fences[folder] = fence
     try:
         yield

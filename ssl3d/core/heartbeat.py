@@ -36,7 +36,7 @@ class Beat:
     host: str
     pid: int
     pid_space: str
-    """Equal for two processes that can look each other up by pid."""
+    """A name that is equal for two processes which can look each other up by pid."""
     limit: float
     """The seconds without progress after which its work should be given up."""
     idle: float = 0.0
@@ -45,7 +45,7 @@ class Beat:
     """Whether it waits for other ranks."""
     slurm_job: str | None = None
     attempt: str | None = None
-    """Names one start of a grid's SLURM job. Among jobs for the same run, a later start sorts higher."""
+    """The name of one start of a SLURM job. Among jobs for the same run, a later start sorts higher."""
     group: str | None = None
     """The folder with the beats of all its `ranks`."""
     rank: int = 0
@@ -60,7 +60,7 @@ class Beat:
 
     @classmethod
     def read(cls, path: Path) -> "Beat | None":
-        """Return None if there is no whole beat at `path`."""
+        """Return the beat at `path`, or None if there is no whole one."""
         with suppress(OSError, ValueError, TypeError):
             return cls(**json.loads(path.read_bytes()))
         return None
@@ -98,7 +98,7 @@ def _pid_space() -> str:
 
 
 class Heartbeat:
-    """Measures this process's progress, and publishes it.
+    """This process's progress, which a thread measures and publishes.
 
     While it trains, progress is a finished step. Start-up, compiling and scoring have no steps, so there it
     is any use of the processor. Time is counted in beats, so a suspended machine does not seem idle.

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 LOCK = ".writer"
 _BEAT = "writer.beat"
 _COURTESY_SECONDS = 3
-"""How long one who will not wait still gives a writer that is just ending."""
+"""The seconds that a caller with `wait=False` still waits for a writer that is just ending."""
 
 _tokens: set[str] = set()
 """The locks that this process holds or is taking."""
@@ -40,7 +40,7 @@ def writer_of(folder: Path) -> Beat | None:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[Path]:
-    """Lock the folder for writing, and yield the fence.
+    """Lock the folder for writing, and yield the fence: the folder in which its files are drafted.
 
     Jobs queue for a cache or a dataset. A run's folder is one job's, so that is locked without `wait`: a
     living writer raises `Busy`, unless it is an earlier job for that run, which SLURM has lost.

@@ -89,7 +89,7 @@ def _named() -> list[str]:
 
 
 class _Frozen(MetaPathFinder, SourceLoader):  # type: ignore[misc]
-    """Imports stored texts. Each module keeps its `__file__`, and so finds the data files beside it."""
+    """An importer of stored texts. A module keeps its `__file__`, and so finds the data files beside it."""
 
     def __init__(self, sources: Mapping[str, ModuleSource]) -> None:
         self.sources, self.texts = sources, {source.path: source.text for source in sources.values()}

@@ -12,11 +12,11 @@ from ssl3d.core.errors import BadInput, unknown
 
 
 class Unhashed:
-    """Marks a setting that cannot change the result: `Annotated[int, Unhashed]`."""
+    """The mark of a setting that cannot change the result: `Annotated[int, Unhashed]`."""
 
 
 class Derived:
-    """Marks a setting that planning fills in, and that the reference therefore leaves out."""
+    """The mark of a setting that planning fills in, and that the reference therefore leaves out."""
 
 
 class NotAList(BadInput):
@@ -24,12 +24,12 @@ class NotAList(BadInput):
 
 
 class Settings(BaseModel):
-    """Base of all settings. Declare them beside the component that they configure."""
+    """The base class of all settings. Declare them beside the component that they configure."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     revision: ClassVar[int] = 1
-    """Raise it when the same settings come to give another result."""
+    """The version of the code. Raise it when the same settings come to give another result."""
     as_before: ClassVar[Mapping[str, Any]] = {}
     """For settings added after a release: the value at which each stays out of the identity."""
 

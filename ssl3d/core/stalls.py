@@ -55,12 +55,12 @@ def find_stall(beats: Mapping[int, Beat], silences: Mapping[int, float]) -> Stal
 
 
 def present_stall(beats: Mapping[int, Beat]) -> Stall | None:
-    """Judge a job at a glance, which trusts the hosts' clocks."""
+    """Return a job's stall, if any, from one reading of its beats. This trusts the hosts' clocks."""
     return find_stall(beats, {rank: beat.silence for rank, beat in beats.items()})
 
 
 class StallWatch:
-    """Judges a job by repeated looks, so neither a wrong clock nor a suspended job misleads it."""
+    """A watch that reads a job's beats repeatedly, so that no wrong clock or suspended job misleads it."""
 
     def __init__(self, group: Path, ranks: int) -> None:
         self.group, self.ranks = group, ranks
@@ -70,7 +70,7 @@ class StallWatch:
         self._silences: dict[int, float] = defaultdict(float)
 
     def look(self, elapsed: float) -> Stall | None:
-        """`elapsed` is the number of seconds that the caller has slept since its last look."""
+        """Read the beats, and return any stall. `elapsed` seconds have passed since the last look."""
         before, self.beats = self.beats, self.beats | read_beats(self.group)
         self.seconds += elapsed
         for rank in range(self.ranks):
@@ -79,7 +79,7 @@ class StallWatch:
         return find_stall(self.beats, self._silences)
 
     def crash(self) -> Stall | None:
-        """Call this after the job has died. It tells whether a rank was trying a rung, which is then left."""
+        """Return the cause of a job's death if a rank was trying a rung, which the next attempt skips."""
         for beat in read_beats(self.group).values():
             if beat.trying:
                 return Stall(f"Rank {beat.rank} on {beat.host} died while trying {beat.trying}.", True)

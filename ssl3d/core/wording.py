@@ -1,4 +1,4 @@
-"""Help for messages."""
+"""Counted nouns for messages, such as `2 runs`."""
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from ssl3d.core.errors import BadInput
 
 @dataclass(frozen=True)
 class Workspace:
-    """Nothing stored in a workspace depends on its own path, so it can be moved."""
+    """The paths in a workspace. Nothing stored there depends on its own path, so it can be moved."""
 
     root: Path
 
@@ -50,7 +50,7 @@ class Workspace:
 
     @property
     def cache(self) -> Path:
-        """What can be deleted at the cost of time alone: compiled networks, features."""
+        """The folder for what can be made again, such as compiled networks and features."""
         return self.root / "cache"
 
 

@@ -22,7 +22,7 @@ from ssl3d.data.stream import Finite, Pace, RankSlice, Stream
 
 _INDEXES_KEPT = 8192
 _FILES_KEPT_OPEN = 256
-"""Parallel file systems punish every open and stat. A million shapes are 245 shards."""
+"""The most shards that stay open, as parallel file systems open slowly. A million shapes fill 245."""
 
 
 class _OpenShard(io.FileIO):

@@ -16,7 +16,7 @@ from ssl3d.data.stream import Pace, RankSlice, Source, Stream
 
 
 def describe_mixture(name: str, members: Sequence[DatasetInfo], weights: Sequence[float]) -> DatasetInfo:
-    """A mixture has the points and fields that all members have, but no classes or parts."""
+    """Describe a mixture. It has the points and fields that all members have, but no classes or parts."""
     for member in members:
         if member.splits:
             member.require(split="train")

@@ -16,7 +16,7 @@ from ssl3d.data.order import Order
 Device = torch.device | str
 Stream = Generator[list[Batch], None, None]
 Pace = Callable[[int], int]
-"""From a step to the number of clouds that each substream has taken before it."""
+"""A function that returns, for a step, the number of clouds that each substream has taken before it."""
 
 _CLOUDS_AHEAD = 2048
 _MOST_STEPS_AHEAD = 16
@@ -38,12 +38,12 @@ class RankSlice:
 
 
 class Source(ABC):
-    """What a run trains on."""
+    """A source of the batches that a run trains on."""
 
     @property
     @abstractmethod
     def size(self) -> int | None:
-        """The clouds in an epoch. None if there is no end to them."""
+        """The number of clouds in an epoch, or None if the source is endless."""
 
     def batches(self, rank_slice: RankSlice, fields: Collection[str], device: Device = "cpu") -> Stream:
         """Yield for each step a micro-batch of each own substream. The stream never ends, so close it.

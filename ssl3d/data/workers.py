@@ -3,7 +3,7 @@
 import os
 
 _MOST_WORKERS = 16
-"""More would crowd a shared login node."""
+"""The limit on workers, since more would crowd a shared login node."""
 
 
 def most_workers() -> int:

@@ -88,7 +88,7 @@ def _write_split(folder: Path, split: str, blocks: Iterator[Block]) -> list[Shar
 
 
 class _Layout:
-    """Holds every cloud of a dataset to the fields and the number of points of the first."""
+    """A check that every cloud of a dataset has the fields and the number of points of the first."""
 
     def __init__(self, classes: int) -> None:
         self.classes = classes
@@ -136,7 +136,7 @@ def name_taken(name: str) -> BadInput:
 
 @contextmanager
 def claimed(workspace: Workspace, name: str, draft: str) -> Iterator[Path]:
-    """Be the only writer of `name`. Yields the folder `draft`, as a killed writer may have left it."""
+    """Lock the dataset `name`, and yield the folder `draft` as a killed writer may have left it."""
     drafts = workspace.datasets / ".drafts" / name
     with locked(drafts):
         for stale in drafts.glob("[!.]*/"):

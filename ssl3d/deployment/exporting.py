@@ -120,7 +120,7 @@ def _traced(pipeline: Pipeline) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide what the tracer says of its own affairs."""
+    """Hide the tracer's warnings and log messages."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""All that lies between a user's raw clouds and a model's answers, as one module that can be traced."""
+"""A model with its preprocessing, as one module that can be traced from raw clouds to answers."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ssl3d.models.networks import trained
 
 
 class Pipeline(nn.Module):
-    """It maps the per-point `fields` of B clouds, with any number N of points, to named outputs."""
+    """A module that maps the per-point `fields` of B clouds, of any size N, to named outputs."""
 
     to_y_up: Tensor
     jitter: Tensor

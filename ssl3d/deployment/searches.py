@@ -11,9 +11,9 @@ from onnxscript import opset18 as op
 
 OPSET = 18
 _QUERIES_AT_ONCE = 128
-"""So few distances mostly stay in the cache."""
+"""The number of queries in a block, whose distances then mostly stay in the processor's cache."""
 _MOST_BLOCKS = 256
-"""Each block copies the answers so far, which would make the time for a large scan quadratic."""
+"""The limit on blocks. Each copies the answers so far, so many would make the time quadratic."""
 
 
 @script()

@@ -24,7 +24,9 @@ def score_twin(evaluation: Evaluation, run: Record, step: int | None) -> Result:
     folder = Folder.of(workspace, run)
     machine = (folder.result() or {}).get("environment") or folder.read("progress") or {}
     twin = ensure_twin(workspace, run, world, machine.get("ranks", 1), step=step)
-    return evaluation.aside(lambda: evaluation.task.run(replace(evaluation, model=twin, is_baseline=True)))
+    return evaluation.try_on_main(
+        lambda: evaluation.task.run(replace(evaluation, model=twin, is_baseline=True))
+    )
 
 
 def score_surfels(evaluation: Evaluation, name: str) -> Result:

@@ -26,7 +26,7 @@ class Corrupted(NamedTuple):
     clouds: Tensor
     """The damaged clouds (B, M, C)."""
     origins: Tensor
-    """(B, M): each point's index in the original cloud, or -1 if it was added."""
+    """Each point's index (B, M) in the original cloud, or -1 if it was added."""
 
     @classmethod
     def whole(cls, clouds: Tensor) -> "Corrupted":

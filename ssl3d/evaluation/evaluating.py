@@ -96,6 +96,7 @@ def rescore(workspace: Workspace, record: Record) -> Result:
 
 
 def _open(workspace: Workspace, record: Record) -> Evaluation:
+    """Open the record's task and model, or refuse them if the data or code has changed since planning."""
     task = task_of(record)
     data = task.source(workspace, describe)
     at = f"@{step}" if (step := record.settings.get("snapshot")) else ""
@@ -141,6 +142,7 @@ def _score_network(evaluation: Evaluation, record: Record) -> Result:
 
 
 def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result, ShapeFile]:
+    """Run the task on the model and on its baselines, and check the test shapes for leaks."""
     task, world, workspace = evaluation.task, evaluation.world, evaluation.workspace
     run = Folder(workspace.runs / str(record.run)).record()
     baselines: dict[str, Result] = {}
@@ -156,14 +158,16 @@ def _score(evaluation: Evaluation, record: Record, floor: bool) -> tuple[Result,
                 baselines[TWIN] = score_twin(evaluation, run, record.settings.get("snapshot"))
         if floor:
             with _noting("There is no score of surfels.", notes):
-                baselines[SURFELS] = evaluation.aside(lambda: score_surfels(evaluation, without_step(record)))
+                baselines[SURFELS] = evaluation.try_on_main(
+                    lambda: score_surfels(evaluation, without_step(record))
+                )
                 result["floor_points"] = baselines[SURFELS]["points"]
 
     seen, tested = None, result.pop("tested", None)
     if tested:
         with _noting("Whether the run was pretrained on test shapes is not known.", notes):
             runs = ancestry(workspace, run)
-            seen = evaluation.aside(lambda: _seen_by(runs, evaluation, *tested))
+            seen = evaluation.try_on_main(lambda: _seen_by(runs, evaluation, *tested))
             if (origin := runs[-1].settings.get("init")) and not is_given(run):
                 notes.append(f"Whether {origin['label']} was pretrained on test shapes is not known.")
             if origin and not seen.any():  # The report then marks the score as not checked.
@@ -195,7 +199,7 @@ def _seen_by(runs: list[Record], evaluation: Evaluation, splits: list[str], rows
 
 @contextmanager
 def _noting(consequence: str, notes: list[str]) -> Iterator[None]:
-    """Keep the model's own score where a baseline or the check for leaks fails, and say what is lacking."""
+    """Turn the failure of a baseline or of the check for leaks into a note, so that the score is kept."""
     try:
         yield
     except (BadInput, WorkFailed) as error:

@@ -21,7 +21,7 @@ from ssl3d.runs.shape_scores import ShapeScores
 from ssl3d.training import NotApplicable
 
 Episode = tuple[Shapes, Shapes]
-"""Support and queries, with labels that count within the episode."""
+"""An episode's training and test shapes, whose classes are numbered within the episode."""
 
 _PUBLISHED_QUERIES = 20
 

@@ -34,7 +34,7 @@ _SCANS = "scanobjectnn"
 
 
 class Classification(Objective):
-    """A batch's `points` are clouds (B, N, C) that hold all of the encoder's inputs."""
+    """The objective of fine-tuning. A batch's `points` are clouds (B, N, C) with all the encoder's inputs."""
 
     fields = frozenset({"points", "label"})
 
@@ -56,7 +56,7 @@ class Classification(Objective):
             classifier.encoder.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen encoder also keeps its BatchNorm statistics, and drops nothing."""
+        """Set the training mode. A frozen encoder stays in evaluation mode, and so keeps its statistics."""
         super().train(mode)
         self.classifier.encoder.train(mode and not self.frozen)
         return self

@@ -56,6 +56,7 @@ def plan_model_evaluation(workspace: Workspace, model: Model, values: Mapping[st
 
 
 def task_of(record: Record) -> Task:
+    """Return a stored evaluation's typed settings. A process parses each set of them once."""
     return _read(_as_text({key: value for key, value in record.settings.items() if key != "snapshot"}))
 
 

@@ -24,7 +24,7 @@ from ssl3d.training import NotApplicable
 
 _KIND_MADE_BY = {"finetune": "classifier", "partseg": "segmenter"}
 _SPLITS_THAT_LEARN = {"test": ["all"], "validation": ["all", "test"], "all": ["all"]}
-"""For each split that is scored, those under which training leaves none of its shapes unseen."""
+"""For each `split` that is scored, the values of `split` under which training has seen all its shapes."""
 _NEEDS = {"classifier": "label", "segmenter": "parts"}
 
 
@@ -104,7 +104,7 @@ class Score(Task):
         return [*words, "after_" + name.replace("/", "_").replace("-", "_")]
 
     def run(self, evaluation: Evaluation) -> Result:
-        """The evaluation's model is the trained network."""
+        """Score the evaluation's model, which here is the trained network with its head."""
         model = evaluation.model
         head, notes = model.card.head, list[str]()
         asked = evaluation.test_shapes()
@@ -126,7 +126,7 @@ class Score(Task):
                 f"The network was trained on all of these shapes of '{self.dataset}', so a score would mean "
                 "nothing. Choose another dataset or split."
             )
-        evaluation = replace(evaluation, set_aside=seen)
+        evaluation = replace(evaluation, excluded=seen)
         result = self.measure(
             ClassifierScorer(evaluation, model, test)
             if head["kind"] == "classifier"

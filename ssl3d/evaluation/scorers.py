@@ -23,7 +23,7 @@ from ssl3d.training import NotApplicable
 UNLABELLED = -1
 _MOST_PICTURES = 8
 _NO_CLASSES: tuple[list[str], ...] = ([], ["all"], ["shape"])
-"""What stands for the classes of shapes that have none."""
+"""The placeholder for the class names of a dataset that has no classes."""
 
 
 def matched_classes(classes: Sequence[str], known: Sequence[str]) -> np.ndarray:
@@ -69,7 +69,7 @@ class ClassifierScorer(Scorer):
     def __init__(
         self, evaluation: Evaluation, model: Model, test: Shapes, view: Preprocessing | None = None
     ) -> None:
-        """A `view` may take a `surplus` of farthest points, of which the test takes the first."""
+        """Read the test clouds. If `view` takes more farthest points than are tested, `surplus` has all."""
         super().__init__(evaluation, model, test)
         if view is None:
             view = replace(Preprocessing.of(model.card), points=evaluation.points)

@@ -72,7 +72,7 @@ class Task(Component):
     """
 
     takes_all_shapes: ClassVar[bool] = False
-    """Whether `split=all` has a meaning for it."""
+    """Whether the task accepts `split=all`."""
 
     @model_validator(mode="after")
     def _has_its_split(self) -> Self:
@@ -95,11 +95,14 @@ class Task(Component):
 
     @abstractmethod
     def run(self, evaluation: "Evaluation") -> Result:
-        """Score the evaluation's model. Only rank 0 calls this, unless the task trains."""
+        """Score the evaluation's model, and return `evaluation.result(...)` or any dict with `metrics`.
+
+        Unless the task trains, only rank 0 calls this, and calls it again for the twin and for `surfels`.
+        """
 
     @property
     def fields(self) -> frozenset[str]:
-        """What the dataset must hold."""
+        """The fields that the dataset must hold."""
         return frozenset({"points", "label"})
 
     @property
@@ -172,7 +175,7 @@ def _word(key: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One task, with its points and seed settled, on one model."""
+    """What a task's `run` is given: the model to score, the shapes, and the folder to write to."""
 
     task: Task
     model: Model
@@ -182,7 +185,7 @@ class Evaluation:
     world: World
     is_baseline: bool = False
     """Whether the model is a twin or `surfels`, of which only the scores are wanted."""
-    set_aside: Shapes | None = None
+    excluded: Shapes | None = None
     """Test shapes that the task leaves out for a reason that it notes itself."""
 
     @cached_property
@@ -201,15 +204,15 @@ class Evaluation:
 
     @property
     def view(self) -> Preprocessing:
-        """The plain way to the model's clouds: the first `points` of each shape, with the model's inputs."""
+        """The default preprocessing, which takes the first `points` of each shape and the model's inputs."""
         return Preprocessing(self.points, inputs=self.model.card.encoder.inputs)
 
     @property
     def classes(self) -> list[str]:
         return self.dataset.info.classes or ["shape"]
 
-    def aside(self, work: Callable[[], T]) -> T:
-        """Let rank 0 do `work` that the score can do without. A file's error reaches all ranks alike."""
+    def try_on_main(self, work: Callable[[], T]) -> T:
+        """Let rank 0 do `work`. An `OSError` becomes a `WorkFailed` on all ranks, which they can survive."""
 
         def attempt() -> T:
             try:
@@ -234,12 +237,14 @@ class Evaluation:
         return replace(shapes, rotate=self.task.test_rotate or self.task.rotate)
 
     def training_shapes(self) -> Shapes:
+        """Return the shapes to learn from, as the task's `split` and `limit` choose them."""
         if self.task.split == "all":
             return self.shapes("train", "val", "test")
         known = self.shapes("train", "val")
         return known if self.task.split == "test" else known.fraction(1 - _HELD_OUT, "validation")
 
     def test_shapes(self) -> Shapes:
+        """Return the shapes to score on. Under `split=validation` those are held-out training shapes."""
         if self.task.split != "validation":
             return self.as_tested(
                 self.shapes("test") if self.task.split == "test" else self.training_shapes()
@@ -253,7 +258,7 @@ class Evaluation:
         return self.as_tested(held_out)
 
     def taught_shapes(self, fewest_classes: int = 2) -> tuple[Shapes, Shapes]:
-        """Return the training shapes, and the test shapes of their classes: no other could be got right."""
+        """Return the training shapes, and those test shapes whose class occurs among them."""
         train, test = self.training_shapes(), self.test_shapes()
         test = test.pick(np.isin(test.labels, train.labels))
         if (shared := len(np.unique(test.labels))) < fewest_classes:
@@ -265,10 +270,14 @@ class Evaluation:
         return train, test
 
     def result(self, test: Shapes, scores: Mapping[str, ShapeScores]) -> Result:
-        """Return the result for `scores` on `test`. It notes the test shapes that were left out."""
+        """Return the result for each metric's `scores` on the shapes `test`, and note any that were left out.
+
+        Besides the `metrics` it holds the scores by shape and which shapes those are. `evaluating.py` takes
+        both out again, for the report's intervals and for the check for leaks.
+        """
         result: Result = {"metrics": means(scores), "test_shapes": len(test)}
         left_out = self.test_shapes().without(test)
-        if left_out := left_out.without(self.set_aside) if self.set_aside else left_out:
+        if left_out := left_out.without(self.excluded) if self.excluded else left_out:
             names = ", ".join(self.classes[label] for label in np.unique(left_out.labels)[:5])
             result["notes"] = [
                 f"Left out {counted(len(left_out), 'test shape')} without a label that training taught, "

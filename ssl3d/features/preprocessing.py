@@ -20,13 +20,13 @@ class Preprocessing:
 
     points: int
     farthest_of: int | None = None
-    """Take the farthest points among this many."""
+    """If set, the `points` are a farthest point sample of this many."""
     normalised: bool = True
     inputs: str = "xyz"
     withheld: tuple[str, ...] = ()
     """Fields that the network must predict. It gets zeros for them, so a cloud need not have them."""
     aligned_by: int | None = None
-    """Turn each cloud onto the principal axes of this many of its points."""
+    """If set, each cloud is turned onto the principal axes of this many of its points."""
 
     @classmethod
     def of(cls, card: ModelCard) -> "Preprocessing":
@@ -55,7 +55,7 @@ class Preprocessing:
 
     @property
     def needs(self) -> int:
-        """Points in each cloud that `apply` is given."""
+        """The number of points in each cloud that `apply` is given."""
         return self.aligned_by or self.farthest_of or self.points
 
     @property

@@ -35,7 +35,7 @@ class FeatureStore:
         return cls(workspace.cache / "features" / str(zlib.crc32(name.encode()) % _FOLDERS) / f"{name}.f32")
 
     def lock(self) -> AbstractContextManager[Path]:
-        """Held while writing, so that jobs which need the same features extract them once."""
+        """Return the lock for writing, under which jobs that need the same features extract them once."""
         return locked(self.path.parent)
 
     def read(self) -> tuple[np.ndarray, dict[str, Any]] | None:

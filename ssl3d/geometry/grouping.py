@@ -15,7 +15,7 @@ class Patches(NamedTuple):
     centres: Tensor
     """The centre (B, G, 3) of each patch."""
     points: Tensor
-    """(B, G, K, C): coordinates relative to the centres, and then any other channels."""
+    """The points (B, G, K, C), with coordinates relative to the centres, and then any other channels."""
 
     def select(self, index: Tensor) -> "Patches":
         """Return the patches at `index` (B, S)."""

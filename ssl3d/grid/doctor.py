@@ -32,7 +32,7 @@ from ssl3d.training.start import open_start, starting_from
 
 _DATASET = "composite-256"
 _MINUTES = 30
-"""Enough for a cold compile. A short job starts sooner."""
+"""A trial's time limit. It is enough for a cold compile, and a short job starts sooner."""
 _LOG_LINES = 200
 # A bug report shows these, and no other variable, since those may hold secrets.
 _VARIABLES = ("CUDA_", "NCCL_", "GLOO_", "TORCH", "TRITON_", "OMP_", "SSL3D_", "SBATCH_", "LOADEDMODULES")

@@ -49,7 +49,10 @@ class Launcher(ABC):
         return rows
 
     def enter_plan(self) -> None:
-        """Make the first change to the workspace. Call it under the lock, when nothing is left to refuse."""
+        """Set aside what starts afresh, and add the plan to its study.
+
+        This is the first change to the workspace. Call it under the lock, when nothing is left to refuse.
+        """
         if self.rerun:
             parts = (part for row in self.statuses() for part in [row, *row["evaluations"]])
             if any(part["id"] in self.rerun and part["state"] in UNDER_WAY for part in parts):

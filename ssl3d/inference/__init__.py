@@ -1,4 +1,4 @@
-"""A trained model applied to users' own shapes."""
+"""`embed`, `search` and `predict` apply a trained model to users' own shapes."""
 
 from ssl3d.inference.embedding import Embedding, embed
 from ssl3d.inference.prediction import Prediction, predict

@@ -1,4 +1,4 @@
-"""Features of users' shapes."""
+"""`embed` turns users' shapes into feature vectors."""
 
 import tempfile
 from collections.abc import Iterator
@@ -26,12 +26,12 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Embedding:
     features: np.ndarray
-    """(n, D): one row for each of the `names`."""
+    """The pooled features (n, D), with one row for each of the `names`."""
     names: list[str]
     points: np.ndarray | None = None
-    """(n, N, 3): the sampled points, in each shape's own coordinates."""
+    """The sampled points (n, N, 3), in each shape's own coordinates."""
     point_features: np.ndarray | None = None
-    """(n, N, C): the encoder's levels, interpolated at `points` and joined."""
+    """The features (n, N, C) of the encoder's levels, interpolated at `points` and concatenated."""
 
 
 def embed(

@@ -24,7 +24,7 @@ from ssl3d.encoders import Channels
 from ssl3d.features.preprocessing import Preprocessing
 
 Given = str | Path | np.ndarray | torch.Tensor | Iterable[Any]
-"""Files and folders, or arrays (N, C): one, or several. C is 3, unless the model has more `inputs`."""
+"""One or several files, folders or arrays (N, C). C is 3, unless the model has more `inputs`."""
 Place = Workspace | str | Path | None
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,14 @@ _CLOUDS_AT_ONCE = 64
 
 
 def up_axis(given: str | None, packed: str) -> str:
-    """Return the up axis of new files. Unless it is `given`, they stand like those that were `packed`."""
+    """Return the up axis that the user has `given`, or else the one that the data was `packed` with."""
     if given is None and packed != "y":
         log.info("Taking %s as up, as in the packed files. --up changes that.", packed.upper())
     return given or packed
 
 
 class Inputs:
-    """Shapes for a network with this `view`. A file is named by its path, and an array by its position."""
+    """A user's shapes, read as the `view` asks. A file is named by its path, and an array by its index."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Inputs:
         columns: str | None = None,
         as_is: int | None = None,
     ) -> None:
-        """A cloud of exactly `as_is` points is a sample already, and so is neither shuffled nor rounded."""
+        """Find the shapes. A cloud of exactly `as_is` points will be neither shuffled nor rounded."""
         self.as_is = as_is
         check_up(up)
         self.view, self.up, self.skip_bad, self.columns = view, up, skip_bad, columns

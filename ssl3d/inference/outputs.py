@@ -1,4 +1,4 @@
-"""Where answers go. A file is replaced only if it is an earlier answer of the same kind."""
+"""The check of `--out`: a file is replaced only if it is an earlier answer of the same kind."""
 
 from pathlib import Path
 

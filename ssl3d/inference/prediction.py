@@ -1,4 +1,4 @@
-"""A classifier, segmenter or colorizer applied to users' shapes."""
+"""`predict` applies a classifier, segmenter or colorizer to users' shapes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ def predict(
     skip_bad: bool = False,
     workspace: Place = None,
 ) -> list[Prediction]:
-    """Return a prediction for each of the files, folders' files or arrays (N, C).
+    """Return a prediction for each shape. `shapes` are files, folders or arrays (N, C).
 
     Their `up` axis is x, y or z: by default the one that the model's training files were packed with.
     A segmenter chooses among the parts of `category`, or else of the category that it finds likeliest.
@@ -70,7 +70,7 @@ class Predictor:
     def inputs(
         self, shapes: Given, up: str | None, skip_bad: bool, ignore: list[Path | None], columns: str | None
     ) -> Inputs:
-        """A cloud of just the model's number of points is taken as it is, as an ONNX export takes it."""
+        """Return the shapes to predict on. As in ONNX, a cloud of the model's size is not sampled again."""
         return Inputs(shapes, self.view, up_axis(up, self.up), skip_bad, ignore, columns, self.view.points)
 
     def __call__(self, inputs: Inputs) -> Iterator[Prediction]:

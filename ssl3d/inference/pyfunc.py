@@ -1,4 +1,4 @@
-"""What `mlflow.pyfunc.load_model` imports to load an encoder. Exported MLflow models name this module."""
+"""`mlflow.pyfunc.load_model` imports this module to load an encoder. Exported models name it."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""A whole scan, as the cubes that a network was trained on."""
+"""Cutting a whole scan into cubes like those that a network was trained on."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ _LANDMARKS_A_CUBE = 2048
 
 
 def scan_pieces(scan: Shape, edge: float | None) -> Iterator[tuple[Shape, np.ndarray | slice]]:
-    """Yield each cube as `data pack --cube` cuts it, and the rows of `scan.points` that it answers for.
+    """Yield each cube as `data pack --cube` cuts it, and the rows of `scan.points` that take its predictions.
 
     Every row comes once. Strays, slivers and a mesh's vertices go with the nearest cube. Without an `edge`,
     or without a cube that has enough points, the one piece is the whole scan.

@@ -1,4 +1,4 @@
-"""Shapes to search among. An index has `features`, and gives the `match` and the `cloud` of each row."""
+"""The indexes that `search` looks in. Each has `features`, and gives a row's `match` and `cloud`."""
 
 import logging
 from dataclasses import asdict, dataclass
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Match:
     name: str
     similarity: float
-    """The cosine: 1 for the same features."""
+    """The cosine between its features and the query's, which is 1 if they are the same."""
     label: str | None = None
     split: str | None = None
 
@@ -96,7 +96,7 @@ def _stamp(path: Path, folder: Path) -> str:
 
 
 def _unchanged(store: FeatureStore, stamps: dict[str, str]) -> tuple[list[str], np.ndarray]:
-    """Return the names and stored features (n, D) of the files that still have their stamp."""
+    """Return the names and stored features (n, D) of the files that have not changed since."""
     features, details = store.read() or (np.empty((0, 0), np.float32), {"stamps": []})
     names = {stamp: name for name, stamp in stamps.items()}
     kept = {row: names[stamp] for row, stamp in enumerate(details["stamps"]) if stamp in names}

@@ -1,4 +1,4 @@
-"""The shapes most like a query, by the cosine of their features."""
+"""`search` finds the shapes most like a query, by the cosine of their features."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Predictions as files: a table of labels, or a PLY file for each shape."""
+"""Writing predictions to a table of labels, or to a PLY file for each shape."""
 
 import csv
 import os

@@ -1,4 +1,4 @@
-"""Weights out of a workspace, and official checkpoints in."""
+"""Exporting weights from a workspace, and importing official checkpoints."""
 
 import hashlib
 import io

@@ -15,7 +15,7 @@ CLOUDS_AT_ONCE = 32
 
 
 class TaskNetwork(nn.Module):
-    """`forward` maps clouds (B, N, C) to the head's outputs and the encoder's penalty."""
+    """An encoder with a head. It maps clouds (B, N, C) to the head's outputs and the encoder's penalty."""
 
     encoder: Encoder
 
@@ -28,7 +28,7 @@ class TaskNetwork(nn.Module):
 
 
 class Classifier(TaskNetwork):
-    """It maps clouds (B, N, C) to logits (B, classes)."""
+    """A network that maps clouds (B, N, C) to logits (B, classes)."""
 
     def __init__(self, encoder: Encoder, classes: int, linear: bool = False) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Classifier(TaskNetwork):
 
 
 class PointLabeller(TaskNetwork):
-    """It maps clouds (B, N, C) to (B, N, outputs): it is a segmenter, or a colorizer before its tanh."""
+    """A segmenter, or a colorizer before its tanh. It maps clouds (B, N, C) to (B, N, outputs)."""
 
     def __init__(self, encoder: Encoder, decoder_width: int, outputs: int) -> None:
         super().__init__()

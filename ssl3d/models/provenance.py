@@ -39,7 +39,7 @@ class Provenance:
 
 
 def provenance_of(model: Model) -> Provenance | None:
-    """Return None for a model that lies in no run's folder."""
+    """Return how a model was trained and what it scored, or None if it lies in no run's folder."""
     owners = [x for x in map(Folder, model.folder.parents[:2]) if _holds(x, model)]
     if not owners:
         return None

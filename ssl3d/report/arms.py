@@ -34,7 +34,7 @@ class Arm:
     dataset: str
     """What its runs have learnt from, with any earlier stages. For a given model it is the model's name."""
     variant: str = ""
-    """What tells it from an arm with the same three."""
+    """The settings that tell it from an arm with the same encoder, pretext and dataset."""
     runs: dict[int, Outcome] = field(default_factory=dict)
     control: "Arm | None" = None
     is_outdated: bool = False

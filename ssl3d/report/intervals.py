@@ -74,7 +74,7 @@ Contrast = Sequence[tuple[float, Scores]]
 class Interval(NamedTuple):
     mean: float
     margin: float | None
-    """Half of its width. There is none with one seed and no scores by shape."""
+    """Half of the interval's width. There is none with one seed and no scores by shape."""
     seeds: int
     model_margin: float | None
     """The margin for these very models, which covers the test shapes alone."""

@@ -39,7 +39,7 @@ class Scoring:
         self._unseen = ~np.any(seen, 0) if seen else np.ones(0, bool)
 
     def leak(self, metric: str) -> Leak | None:
-        """Return None if no run is known to have seen a test shape."""
+        """Count the test shapes that no run has seen, or return None if no run is known to have seen any."""
         if self._unseen.all():
             return None
         scored = (outcome for outcome in self.protocol.outcomes if metric in outcome.scores)

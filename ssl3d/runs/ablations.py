@@ -151,7 +151,7 @@ def studies_of(workspace: Workspace) -> dict[str, list[str]]:
 
 
 def changing_listings(workspace: Workspace) -> AbstractContextManager[Path]:
-    """Be the one process that changes listings, so that no launch undoes another's additions."""
+    """Return the lock for changing listings, so that no launch undoes another's additions."""
     return locked(workspace.ablations)
 
 

@@ -174,7 +174,7 @@ class Folder:
             return str(error)
 
     def record_failure(self, error: Exception) -> None:
-        """Store why this attempt failed, under the lock. The first rank to fail knows the cause."""
+        """Store why this attempt failed, under the lock. Of several ranks, the first one's cause is kept."""
         kind = "" if isinstance(error, BadInput | WorkFailed) else f"{type(error).__name__}: "
         with suppress(OSError):  # A full disk must not hide the error itself.
             if not self.file("failure").exists():

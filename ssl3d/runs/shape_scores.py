@@ -15,7 +15,7 @@ from ssl3d.runs.archive import read_file
 
 FILE = "shapes.safetensors"
 MODEL, TWIN, SURFELS = "model", "twin", "surfels"
-"""Who is scored: the evaluated model, and the two baselines of a frozen task."""
+"""The names of the evaluated model, and of the two baselines of a frozen task."""
 
 
 class ShapeScores(NamedTuple):
@@ -29,11 +29,11 @@ class ShapeScores(NamedTuple):
     possible: np.ndarray
     """What each shape could have earned (n, G)."""
     to_others: np.ndarray | None = None
-    """(n,): where the shapes are scored against each other, what the others earn because of each."""
+    """What the other shapes earn because of each (n,), where they are scored against each other."""
 
     @classmethod
     def of(cls, values: np.ndarray, groups: np.ndarray | None = None) -> "ShapeScores":
-        """Return the mean of `values` (n,), or the mean of their means within `groups` (n,)."""
+        """Return the metric that averages `values` (n,), or that averages their means in `groups` (n,)."""
         members = np.ones((len(values), 1), bool) if groups is None else groups[:, None] == np.unique(groups)
         return cls(values[:, None] * members, members)
 
@@ -63,7 +63,7 @@ class ShapeFile(NamedTuple):
     scores: dict[str, dict[str, ShapeScores]]
     """For the model and each baseline, the scores by metric."""
     seen: np.ndarray | None = None
-    """(n,): whether each shape was in the run's pretraining data. It is None where that is not known."""
+    """Whether each shape (n,) was in the run's pretraining data, or None where that is not known."""
 
     def write(self, path: Path) -> None:
         arrays: dict[str, np.ndarray] = {

@@ -24,7 +24,7 @@ from ssl3d.tracking.store import Store
 T = TypeVar("T")
 GAIN, FLOOR, BY_SAMPLES = "_gain", "_floor", "_by_samples"
 _MAIN_CURVE = 4
-"""How many times the points of another curve the pretraining's loss and probes get."""
+"""The pretraining's loss and probes get this many times as many points as any other curve."""
 _FEWEST_POINTS = 10
 _PROBE = b'"probe/'
 _ENVIRONMENT = ("code", "hardware", "ranks", "torch", "rung", "slurm_job")
@@ -51,7 +51,7 @@ class History:
     scores: dict[str, float]
     """The metrics that no curve ends in, by their keys in MLflow. The main one is first."""
     time: int
-    """When it was last heard of, in milliseconds."""
+    """The time of its last entry, in milliseconds."""
     curves: dict[str, list[tuple[LoggedStep, float]]] = field(default_factory=dict)
 
 
@@ -109,7 +109,7 @@ class ControlRun(NamedTuple):
 def read_content(
     store: Store, listed: ListedRun, control: ControlRun | None, budget: int, problems: list[str]
 ) -> Content | None:
-    """Return None if the run has no sound record. Curves are read as finely as `budget` points need."""
+    """Return what MLflow should show of a run, in about `budget` points, or None if its record is unsound."""
     folder = Folder(store.workspace.runs / listed.id)
     if not folder.file("record").exists() or not (run := read_outcome(folder, problems)):
         return None
@@ -195,7 +195,7 @@ def _by_samples(outcome: Outcome, evaluation: str, run: Outcome) -> History:
 
 
 def _time(outcome: Outcome, entries: Sequence[LoggedStep]) -> int:
-    """Return the time of the last entry in milliseconds, or without any that of the folder's last word."""
+    """Return the time of the last entry in milliseconds, or else when the result or record was written."""
     if entries:
         return int(1000 * entries[-1].time)
     return int(1000 * outcome.folder.file("result" if outcome.result else "record").stat().st_mtime)

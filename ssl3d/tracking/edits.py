@@ -12,7 +12,7 @@ from ssl3d.tracking import tags
 
 
 def edits_of(run: Run) -> dict[str, str | None]:
-    """Return the tags that are not as ssl3d wrote them, name and description included. None is deleted."""
+    """Return the tags that a user has changed, name and description included. A deleted one is None."""
     present, written = run.data.tags, _written(run)
     keys = [key for key in present | written if not key.startswith(tags.HIDDEN)]
     return {key: present.get(key) for key in keys if _hash(present.get(key)) != written.get(key)}

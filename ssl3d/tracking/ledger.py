@@ -29,7 +29,7 @@ class Ledger:
     """A file that lists an experiment's runs, because asking MLflow for thousands of them is slow."""
 
     def __init__(self, store: Store, experiment: Experiment, earlier: Sequence[Experiment]) -> None:
-        """`earlier` are other experiments in which this study's runs may stand."""
+        """Open the experiment's ledger. `earlier` are other experiments that may hold this study's runs."""
         self.store, self.experiment = store, experiment
         name = digest(store.owner, experiment.experiment_id, experiment.creation_time)
         self.path = ledger_folder(store.workspace) / f"{name}.json"
@@ -87,7 +87,7 @@ class Ledger:
                     self.dismiss(other.info.run_id, run_id)
 
     def _merit(self, run: Run) -> tuple[bool, bool, bool, int]:
-        """Rank the copies of one run that a killed sync has left."""
+        """Return the key by which the best is chosen of the copies of a run that a killed sync has left."""
         return (
             run.info.run_id == self.get(id_of(run)).mlflow_id,
             run.info.lifecycle_stage == "active",

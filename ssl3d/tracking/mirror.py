@@ -66,7 +66,7 @@ def missing_pictures(run: Run, content: Content) -> list[Artifact]:
 
 
 def mark_abandoned(store: Store, run: Run) -> None:
-    """Say that a run's folder is gone. The run stays, since MLflow may hold its last trace."""
+    """Tag an MLflow run whose folder is gone. It stays, since it may be the run's last trace."""
     if run.info.status == "RUNNING":
         store.client.set_terminated(run.info.run_id, "KILLED", run.info.end_time)
     ours = {key: x for key, x in run.data.tags.items() if key not in edits_of(run) and key != tags.WEIGHTS}

@@ -18,7 +18,7 @@ class Artifact(NamedTuple):
     name: str
     """Its path among the run's artifacts."""
     pictures: dict[str, Path]
-    """The one picture that it is, or all that the sheet shows, by their captions."""
+    """The files that it shows, by their captions: one for a picture, and several for a sheet."""
 
     @property
     def hash(self) -> str:

@@ -49,7 +49,7 @@ class Synced:
 
 
 class _Upload(NamedTuple):
-    """The pictures that a run lacks. Only once it has them does its ledger get the stamp."""
+    """The pictures that an MLflow run lacks. The ledger marks the run as sent only once it has them."""
 
     run_id: str
     mlflow_id: str
@@ -110,7 +110,7 @@ class _Sync:
         return Folder(self.store.workspace.runs / run_id)
 
     def _changed(self, ledger: Ledger, members: dict[str, ListedRun]) -> dict[str, str]:
-        """Return the new stamp of each run that MLflow does not show as it is."""
+        """Return the new stamp, a hash of its files, for each run that has changed since it was sent."""
         stamps = {}
         for run_id, listed in members.items():
             control = members.get(listed.control or "")
@@ -197,7 +197,7 @@ class _Sync:
         return new
 
     def _dismiss_unlisted(self, ledger: Ledger, members: dict[str, ListedRun], *, is_study: bool) -> None:
-        """Dismiss the runs that have left. A single run stays if its folder is gone, as its last trace."""
+        """Mark unlisted runs for deletion. One of no study stays if its folder is gone, as its last trace."""
         stays = {x: not (is_study or self._folder(x).path.exists()) for x in ledger.runs if x not in members}
         stamps = {run_id: "trace" if stays[run_id] else "unlisted" for run_id in stays}
         if not (unseen := [run_id for run_id in stamps if ledger.get(run_id).stamp != stamps[run_id]]):

@@ -30,11 +30,11 @@ _ONLY_ROUNDING = math.radians(45)
 class StepOutput(NamedTuple):
     scalars: Scalars
     gradient: Tensor
-    """Laid out by `Learners.concatenate`."""
+    """The gradient as one vector, laid out by `Learners.concatenate`."""
 
 
 class DropoutSwitch:
-    """Switches off the dropout layers of a network, stochastic depth included, with no new compile."""
+    """A switch for the dropout layers of a network, stochastic depth included, with no new compile."""
 
     def __init__(self, network: nn.Module, device: torch.device) -> None:
         self.is_on = torch.ones((), dtype=torch.bool, device=device)

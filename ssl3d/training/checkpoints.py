@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN = 120
 _SLOWEST_DISK = 2e6
-"""Bytes a second. A checkpoint that is written more slowly has stalled."""
+"""A checkpoint that is written at fewer bytes a second than this has stalled."""
 
 
 class Checkpoints:

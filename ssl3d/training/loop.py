@@ -117,7 +117,7 @@ def _take_steps(
 
 
 class SkipCounter:
-    """Fails a run whose non-finite steps persist: ten in a row, or a twentieth of them all."""
+    """A count of non-finite steps, which fails the run at ten in a row or a twentieth of them all."""
 
     def __init__(self, step: int, applied: int, budget: int) -> None:
         self.last_good, self.applied, self.tolerated = step, applied, min(10, budget)

@@ -28,7 +28,7 @@ class MetricLogger:
     def __init__(
         self, folder: Folder, settings: TrainSettings, first_step: int, world: World, notes: Mapping[str, Any]
     ) -> None:
-        """`notes` go into the progress file as they are."""
+        """Prepare to log from `first_step` on. The `notes` go into the progress file as they are."""
         self.folder, self.settings, self.world, self.notes = folder, settings, world, notes
         self.latest: dict[str, float] = {}
         if world.is_main:

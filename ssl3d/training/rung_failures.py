@@ -29,7 +29,7 @@ _ALL = "all"
 class RungFailures:
     folder: Path
     training: str
-    """Names this one training, for the failures that say nothing about the others."""
+    """The name of this one training, for the failures that say nothing about the others."""
 
     @classmethod
     def of(
@@ -41,7 +41,7 @@ class RungFailures:
         folder: Folder,
         world: World,
     ) -> "RungFailures":
-        """The folder's name hashes all that a failure may depend on, so a mended plugin is tried anew."""
+        """Return the failures under these very circumstances, so that a mended plugin is tried anew."""
         modules = {inspect.getmodule(type(module)) for module in objective.modules()}
         sources = sorted(filter(None, (getattr(module, "__file__", None) for module in modules)))
         circumstances = digest(

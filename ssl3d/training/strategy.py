@@ -14,7 +14,7 @@ from ssl3d.training.ranks import World
 _STATE_SHARE = 0.5
 """The share of a device's memory that weights, gradients and moments may take. Activations need the rest."""
 _FLAT_BELOW_IN_A_NODE, _FLAT_BELOW_ACROSS_NODES = 250e6, 50e6
-"""Parameters. A smaller network's step is bound by the host, so a graph saves more than overlap would."""
+"""Below this many parameters a step is bound by the host, so a graph saves more than overlap would."""
 
 
 class EngineSettings(Settings):
@@ -106,7 +106,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def of(cls, world: World) -> "Machine":
-        """Every rank calls this, and all get the same answer."""
+        """Return the machine that the ranks run on. Every rank calls this, and all get the same answer."""
         nodes, gpu = world.count_nodes(), world.device.type == "cuda"
         if gpu:
             memory = torch.cuda.get_device_properties(world.device).total_memory

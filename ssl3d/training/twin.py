@@ -40,7 +40,7 @@ def ensure_twin(
 ) -> Model:
     """Return the twin of a run that trained on that many `ranks`, and make it first if none is intact.
 
-    Every rank calls this, since a pretext's loss may span them. `run` spares parsing the record.
+    Every rank calls this, since a pretext's loss may span them. `run` is the record's settings, if at hand.
     The snapshot of a `step` has other statistics than the model, and so a twin of its own.
     """
     folder = Folder.of(workspace, record).twin_at(step)

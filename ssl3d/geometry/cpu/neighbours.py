@@ -10,7 +10,7 @@ from ssl3d.geometry.cpu.selection import make_scratch, merge
 from ssl3d.geometry.cpu.vectors import LANES, ROWS, fill_tile, rank
 
 _SLAB = 8192
-"""Points searched at a time, so that they and their distances stay in the cache."""
+"""The number of points that are searched at a time, so that they and their distances stay in the cache."""
 
 
 def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distances: Tensor) -> None:

@@ -16,7 +16,7 @@ import numba
 import torch
 
 _DISTANCES_PER_THREAD = 500_000
-"""Less work than this ends before another thread has woken."""
+"""The least work for a thread. Less would end before the thread has woken."""
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:

@@ -13,7 +13,7 @@ from ssl3d.geometry.cpu.runtime import kernel, run, threads_for
 from ssl3d.geometry.cpu.vectors import rank
 
 _CHOSEN = -1
-"""Below every rank, so that no point is taken twice, even among duplicates."""
+"""The rank of a chosen point. It is below all others, so no point is taken twice, even among duplicates."""
 
 
 def farthest(points: Tensor, chosen: Tensor) -> None:

@@ -10,7 +10,7 @@ from ssl3d.geometry.cuda.ranks import rank
 from ssl3d.geometry.precision import by_products
 
 DISTANCES_LIMIT = 2**25
-"""Distances held at a time: 128 MiB."""
+"""The number of distances that are held at a time, which take 128 MiB."""
 
 
 def nearest(queries: Tensor, points: Tensor, floor: float, index: Tensor, distances: Tensor) -> None:

@@ -151,7 +151,7 @@ def run_part(now: Activity, text: str) -> Part:
 
 
 def guarded(part: Part) -> Part:
-    """Let a part stay that is reached through a link, since that may lead to what is somebody else's."""
+    """Return the part, marked to stay if it lies behind a link, which may lead to somebody else's files."""
     if not part.stays and part.path.parent.resolve() != part.path.parent:
         return part._replace(stays="It lies behind a symbolic link.")
     return part

@@ -18,7 +18,7 @@ FORMAT = 1
 STARTS, ENDS = "== ssl3d job starts", "== ssl3d job ends"
 """The lines around each attempt in a job's log. An attempt without the second has died."""
 FAILS = "== ssl3d job fails: "
-"""Starts a line of the log that gives the cause of a failure outside of any one run or evaluation."""
+"""The prefix of a log's line that gives the cause of a failure outside of any one run or evaluation."""
 MOST_STALLS = 3
 _STALLS_OF_HEALTH = 40
 """An attempt that lasts this many times the stall limit is forgiven the stalls before it."""

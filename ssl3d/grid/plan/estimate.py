@@ -28,7 +28,7 @@ from ssl3d.runs.rates import site_rates
 _FILES_OF_RUN, _FILES_OF_CONTROL = 13, 7
 _FILES_OF_EVALUATION, _FILES_OF_MODEL = 3, 3
 _FILES_BESIDE_RUN = 15
-"""Those of its two SLURM jobs, and in MLflow."""
+"""The number of files that a run has outside its folder: those of its two SLURM jobs, and in MLflow."""
 
 _PUBLISHED = {
     "shapenet55": ("ShapeNet", 41_952, 10_518, 55),

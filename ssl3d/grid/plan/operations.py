@@ -59,7 +59,7 @@ class Operations(NamedTuple):
 
 
 def count_operations(network: Workload) -> Operations:
-    """Return nothing but zeros, with a warning, for a network that fails. Its runs will tell the rest."""
+    """Count the work of training on one cloud. For a network that fails, warn and return zeros."""
     encoder = ENCODERS.resolve(json.loads(network.encoder))
     pretext = resolve_pretext(json.loads(network.pretext)) if network.pretext else None
     # A plugin that is loaded anew has the same settings and another class.
@@ -129,7 +129,7 @@ _RESHAPING_IN_PLACE = {"requires_grad_", "resize_", "squeeze_", "t_", "transpose
 
 class _Counter(TorchFunctionMode):
     def __init__(self, calls: dict[Hashable, _Call] | None) -> None:
-        """It repeats none of the `calls` on tensors without values, and adds to them."""
+        """Start at zero. `calls` is a cache of the results of calls on tensors without values."""
         self.calls, self.flops, self.values = calls, 0, 0
 
     def __torch_function__(

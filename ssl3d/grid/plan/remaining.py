@@ -16,7 +16,7 @@ from ssl3d.training.run_settings import CONTROL
 
 
 def jobs_left(plan: Plan, taken: Container[str], *, afresh: Container[str]) -> list[Job]:
-    """Return a job for each run with work that is neither `taken` nor done. `afresh` is not done."""
+    """Return a job for each run with work that is neither `taken` nor done, or that starts `afresh`."""
 
     def is_due(record: Record) -> bool:
         return record.id in afresh or not Folder.of(plan.workspace, record).result()

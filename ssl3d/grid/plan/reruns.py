@@ -87,7 +87,7 @@ def _repeatable(
 
 
 def repeat_scores(workspace: Workspace, run: Record, settings: RunSettings) -> None:
-    """Give studies back the scores of a run that was trained afresh by hand. Every rank calls this."""
+    """Repeat the evaluations that studies showed of a run before `pretrain --rerun`. All ranks call this."""
     for record in join_ranks(workspace).on_main(lambda: _scores_to_repeat(workspace, run, settings)):
         evaluate(workspace, record)
 

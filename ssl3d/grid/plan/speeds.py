@@ -12,7 +12,7 @@ from ssl3d.runs.naming import grouped
 from ssl3d.runs.rates import Rate
 
 _MOST_OTHERS = 8
-"""So many measured networks beyond the plan's own are counted, to scale the unmeasured by."""
+"""The most measured networks, besides the plan's own, from which unmeasured ones are scaled."""
 _FILLS_A_GPU = 1e-5
 """A network of fewer counted seconds a cloud leaves a GPU idle, so its rate says nothing of larger ones."""
 

@@ -55,7 +55,7 @@ def _rows(*words: str, columns: int) -> list[list[str]]:
 
 
 def answers() -> bool:
-    """Tell whether there is a cluster. Its commands alone prove nothing."""
+    """Tell whether a SLURM controller answers. Its commands may be installed without one."""
     try:
         return "UP" in call("scontrol", "ping", patience=20)
     except WorkFailed:

@@ -57,7 +57,7 @@ class Queue:
     """The state of all of a workspace's jobs at one moment."""
 
     def __init__(self, workspace: Workspace, *, ask_slurm: bool = True, strict: bool = False) -> None:
-        """Unless `strict`, a SLURM that does not answer counts as an empty queue."""
+        """Read the jobs' states. Unless `strict`, a SLURM that does not answer counts as an empty queue."""
         self.ask_slurm = ask_slurm
         submissions, queued = Submission.all(workspace), {}
         if names := [each.job_name for each in submissions if ask_slurm and not each.is_local]:

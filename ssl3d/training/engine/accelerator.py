@@ -1,4 +1,4 @@
-"""Accelerate, with or without DeepSpeed, set up so that it does what it seems to do, on CPUs too."""
+"""Accelerate, with or without DeepSpeed, set up and checked to be the engine that was asked for."""
 
 import logging
 import os
@@ -52,7 +52,7 @@ class Prepared:
 
 
 class _Reaching(torch.autograd.Function):
-    """Makes the backward pass visit every parameter, so that no bucket waits for one that went unused.
+    """A function whose backward pass visits every parameter, so that no bucket waits for an unused one.
 
     DDP's own search for those would wait for the GPU, and warns when it finds none.
     """

@@ -30,7 +30,7 @@ def mean_of(each: Sequence[Scalars]) -> Scalars:
 
 
 class Engine(ABC):
-    """What takes the optimiser's steps. Each subclass is one way to step.
+    """An engine takes the optimiser's steps. Each subclass is one way to do so.
 
     Use it as `with make_engine(...).started() as engine`.
     """
