@@ -22,6 +22,7 @@ BOX = trimesh.creation.box([1, 2, 3])
 POINTS = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 COLORS = np.random.default_rng(1).integers(0, 256, (40, 3), np.uint8)
 XYZ = "property float x\nproperty float y\nproperty float z\n"
+TRIANGLE = "OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n"
 PCD = "VERSION .5\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nCOUNT 1 1 1\nWIDTH {0}\nPOINTS {0}\nDATA {1}\n"
 
 
@@ -381,6 +382,11 @@ def test_unfit_arrays(tmp_path, array, cause):
         ("a.ply", "<html>Not found</html>", "no PLY header"),
         ("a.off", f"OFF\n{10**10} 1 0\n", "limit"),
         ("a.off", "OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 7\n", "vertex that does not exist"),
+        ("a.off", TRIANGLE + "3 0 1 1.5\n", "vertex that does not exist"),
+        ("a.off", TRIANGLE + "3 0 1 two\n", "'two' where a number belongs"),
+        ("a.off", TRIANGLE + "4 0 1\n2\n", "announces 1 faces but holds 0"),
+        ("a.off", TRIANGLE + "-3 0 1 2\n", "announces 1 faces but holds 0"),
+        ("a.off", TRIANGLE + "1e18 0 1 2\n", "announces 1 faces but holds 0"),
         ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 7\n", "vertex that does not exist|cannot be read"),
         ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 0 1 2\n", "vertex that does not exist"),
         ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf -1 -2 -5\n", "vertex that does not exist"),
@@ -443,6 +449,15 @@ def test_text_ply_with_comments_ragged_lists_and_a_missing_camera(tmp_path):
         "0 0 0 2 8 9 1\n2 0 0 0 2 # none\n2 1 0 1 9 3\n0 1 0 1 9 4\n-nan(ind) 0 0 0 5"
     )
     assert (area(shape := read_shape(path)), shape.parts.tolist()) == (3, [1, 2, 3, 4])
+
+
+def test_off_with_wrapped_and_coloured_faces_and_a_closing_remark(tmp_path):
+    (path := tmp_path / "a.off").write_text(
+        "OFF\n5 3 0\n0 0\n0\n1 0 0 9\n1 1 0\n0 1 0\n0 0 1.#QNAN\n"
+        "3 0\n1 2 0.5 0.5 0.5\n3 0 2 3 7\n3\n2\n3 4\nSaved by a modeller\n"
+    )
+    shape = read_shape(path)
+    assert (shape.triangles.tolist(), area(shape), shape.dropped) == ([[0, 1, 2], [0, 2, 3]], 1, 1)
 
 
 def test_convex_polygons_are_cut_as_they_were_for_stored_datasets(tmp_path):

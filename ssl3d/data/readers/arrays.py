@@ -55,8 +55,7 @@ def _from_arrays(arrays: Mapping[str, np.ndarray], names: list[str]) -> Shape:
         values, count = arrays[key].squeeze(), len(shape.points)
         fitting = [(count, 3), (count, 4)] if field in ("colors", "normals") else [(count,)]
         if field == "triangles":
-            faces = np.atleast_2d(values)
-            shape = with_polygons(shape, faces.ravel(), np.full(len(faces), faces.shape[1]))
+            shape = with_polygons(shape, np.atleast_2d(values))
         elif values.shape in fitting and values.dtype.kind in "iuf":
             shape = replace(shape, **{field: values[:, :3] if values.ndim == 2 else values})  # type: ignore[arg-type]
         else:

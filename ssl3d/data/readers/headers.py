@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import NAME_THEM, find_roles, has_axes
+from ssl3d.data.readers.text import NO_VALUES
 
 COMMENT = re.compile(r"[ \t]*(?:#(?![A-Z/0]{3,}[!?,;\s])|//|%|```)")  # but not a spreadsheet's #N/A
 REMARK = re.compile(r"#(?<= #)(?!\d|[A-Z/0]{3,}[!?,;\s]).*")  # It ends a row, unlike a name: Pole #2.
@@ -14,8 +15,6 @@ NUMBER = re.compile(
     r"(?i)[-+(]?((\d++([.,'’\s]\d{3})*([.,]\d+|\.)?|[.,]\d+)([ed][-+]?\d+)?[-)]?|nan|inf)"
     r"|-?[\d.,]+( +-?[\d.,]+){2,}"
 )
-NO_VALUES = ["", "NA", "N/A", "n/a", "na", "NULL", "null", "None", "none", "-nan(ind)", "1.#QNAN", "1.#QNAN0"]
-NO_VALUES += ["-1.#IND", "-1.#IND00", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"]
 
 
 def cells(line: str, separator: str) -> list[str]:

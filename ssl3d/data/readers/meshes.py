@@ -3,40 +3,53 @@
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.ply import Element, parse_text
+from ssl3d.data.readers.columns import from_named
 from ssl3d.data.readers.polygons import with_polygons
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
-from ssl3d.data.readers.text import read_records
+from ssl3d.data.readers.text import list_sizes, parse_records, read_records, take_lists
 
 
 def read_off(path: Path) -> Shape:
-    """OFF is text PLY under another header. trimesh would drop its colours, and fan its polygons."""
+    """Read an OFF file without trimesh, which would drop its colours and fan its concave polygons."""
     # Many ModelNet files glue the counts to the keyword: OFF490 518 0.
     if not (header := re.match(r"(?:ST)?(C?)(N?)OFF\s*(\d+)\s(\d+).*\n?", text := read_records(path))):
         raise BadInput("it does not start with OFF and its numbers of vertices and faces")
     vertices, faces = int(header[3]), int(header[4])
     check_count(max(vertices, faces), "vertices or faces")
+    if not vertices:
+        raise BadInput("it holds no points")
     names = ["x", "y", "z", *["nx", "ny", "nz"] * len(header[2]), *["r", "g", "b"] * len(header[1])]
-    elements = {
-        "vertex": Element(vertices, names, [["double"] for _ in names]),
-        "face": Element(faces, ["vertex_indices"], [["int", "int"]]),
-    }
-    lines = map(str.split, text[header.end() :].splitlines())
-    return parse_text(elements, "\n".join([*_rows(lines, vertices, len(names)), *_rows(lines, faces)]))
+    numbers, bounds = parse_records(text[header.end() :])
+    places, bounds = _find_records(bounds, len(names), vertices, "vertices")
+    shape = from_named(names, [numbers[places + column] for column in range(len(names))])
+    places, _ = _find_records(bounds, 1 + list_sizes(numbers, bounds[:-1]), faces, "faces")
+    return with_polygons(shape, *take_lists(numbers, places))
 
 
-def _rows(lines: Iterator[list[str]], count: int, width: int | None = None) -> Iterator[str]:
-    """Yield `count` records, each on one line and without spare values. A face starts with its size."""
-    for words in islice(lines, count):
-        while len(words) < (size := width or 1 + int(words[0])) and (more := next(lines, None)):
-            words += more
-        yield " ".join(words[:size])
+def _find_records(
+    bounds: np.ndarray, sizes: np.ndarray | int, count: int, what: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return where `count` records of an OFF file start, and the bounds of the lines after them.
+
+    A record that starts on line i has `sizes[i]` numbers. It may run over several lines, and spare numbers
+    on its last line, such as a face's colour, are passed over.
+    """
+    ends, is_first, continued = bounds[:-1] + sizes, np.ones(len(bounds), bool), 0
+    for line in np.flatnonzero(ends > bounds[1:]):
+        if line - continued >= count:
+            break
+        if is_first[line]:
+            following = bounds.searchsorted(ends[line])
+            is_first[line + 1 : following] = False
+            continued += following - line - 1
+    lines = np.flatnonzero(is_first)[: count + 1]
+    check_complete(len(lines) - 1, count, what)
+    return bounds[lines[:-1]], bounds[lines[-1] :]
 
 
 def read_obj(path: Path) -> Shape:

@@ -1,8 +1,4 @@
-"""PLY clouds, meshes and Gaussian splats.
-
-plyfile gets a mended header, in which the properties are p0, p1 and so on. It refuses accents, mixed line
-ends, repeated names and 64-bit integers, which pass as doubles here.
-"""
+"""PLY clouds, meshes and Gaussian splats."""
 
 import io
 import re
@@ -17,7 +13,7 @@ from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.columns import from_named
 from ssl3d.data.readers.polygons import with_polygons, with_strips
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
-from ssl3d.data.readers.text import read_records
+from ssl3d.data.readers.text import list_sizes, parse_records, read_records, take_lists
 
 _CORNERS = ("vertex_indices", "vertex_index")
 _LIST_LENGTHS = {**dict.fromkeys(_CORNERS, 3), "texcoord": 6}
@@ -31,6 +27,10 @@ class Element(NamedTuple):
     names: list[str]
     types: list[list[str]]
     """Each property's type. A list has two: its length's and its values'."""
+
+
+Property = np.ndarray | tuple[np.ndarray, np.ndarray]
+"""A property is a column (N,), or the values of its lists, one list after another, and the lists' sizes."""
 
 
 class _Mended(io.BufferedReader):
@@ -61,67 +61,86 @@ def read_header(path: Path) -> tuple[str, dict[str, Element], int]:
 
 def read_ply(path: Path) -> Shape:
     encoding, elements, start = read_header(path)
+    elements = {name: element for name, element in elements.items() if element.rows}
+    if "vertex" not in elements:
+        raise BadInput("it holds no points")
     if encoding == "ascii":
-        return parse_text(elements, read_records(path, start))
-    spare, in_lists, lengths = path.stat().st_size - start, 0, {}
+        properties = _read_text(path, start, elements)
+    else:
+        properties = _read_binary(path, start, elements, encoding)
+    columns = [np.array("") if isinstance(each, tuple) else each for each in properties["vertex"]]
+    shape = from_named(elements["vertex"].names, columns)
+    if not (name := next(filter(elements.get, _SURFACES), "")):
+        return shape
+    faces = dict(zip(elements[name].names, properties[name], strict=True))
+    if not isinstance(corners := faces.get("vertex_indices", faces.get("vertex_index")), tuple):
+        raise BadInput("its faces have no list named vertex_indices")
+    if "red" in faces and shape.colors is None:
+        shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
+    return _SURFACES[name](shape, *corners)
+
+
+def _read_text(path: Path, start: int, elements: dict[str, Element]) -> dict[str, list[Property]]:
+    """Return each element's properties. plyfile would parse text value by value, ten times more slowly."""
+    numbers, bounds = parse_records(read_records(path, start))
+    properties: dict[str, list[Property]] = {}
     for name, (rows, fields, types) in elements.items():
-        lengths[name] = {f"p{i}": _LIST_LENGTHS.get(field, 0) for i, field in enumerate(fields)}
-        for kinds, length in zip(types, lengths[name].values(), strict=True):
-            sizes = [np.dtype(PlyProperty("p", _known(kind)).val_dtype).itemsize for kind in kinds]
+        if properties.keys() >= elements.keys() & {"vertex", *_SURFACES}:
+            break
+        check_complete(min(len(bounds) - 1, rows), rows, "rows")
+        places = [bounds[:rows]]
+        for kinds in types:
+            places.append(places[-1] + 1 + (list_sizes(numbers, places[-1]) if len(kinds) == 2 else 0))
+        if len(wrong := np.flatnonzero(places.pop() != bounds[1 : rows + 1])):
+            raise BadInput(f"{name} row {wrong[0]}: expected end-of-line just after the header's properties")
+        properties[name], bounds = [], bounds[rows:]
+        for field, kinds, own in zip(fields, types, places, strict=True):
+            precision = "f4" if field in ("rgb", "rgba") and "float" in kinds[0] else "f8"  # A packed colour.
+            properties[name].append(
+                take_lists(numbers, own) if len(kinds) == 2 else numbers[own].astype(precision)
+            )
+    return properties
+
+
+def _read_binary(
+    path: Path, start: int, elements: dict[str, Element], encoding: str
+) -> dict[str, list[Property]]:
+    """Return each element's properties. plyfile gets a mended header, in which they are p0, p1 and so on.
+
+    It refuses accents, mixed line ends, repeated names and 64-bit integers, which pass as doubles here.
+    """
+    header, spare, in_lists = f"ply\nformat {encoding} 1.0\n", path.stat().st_size - start, 0
+    lengths: dict[str, dict[str, int]] = {name: {} for name in elements}
+    for name, (rows, fields, types) in elements.items():
+        header += f"element {name} {rows}\n"
+        for place, (field, kinds) in enumerate(zip(fields, types, strict=True)):
+            known = [*kinds[:-1], "double" if kinds[-1] in _WIDE_INTEGERS else kinds[-1]]
+            header += f"property {'list ' * (len(kinds) - 1)}{' '.join(known)} p{place}\n"
+            length = lengths[name][f"p{place}"] = _LIST_LENGTHS.get(field, 0)
+            sizes = [np.dtype(PlyProperty("p", kind).val_dtype).itemsize for kind in known]
             spare, in_lists = spare - rows * sizes[0], in_lists + rows * sum(sizes[1:]) * length
     if spare < 0:
         raise BadInput("it is shorter than its header announces; copy or export it again")
     with _Mended(io.FileIO(path)) as file:
         file.seek(start)
+        file.header = io.BytesIO(f"{header}end_header\n".encode("ascii", "replace"))
         # The file's size tells whether all faces are triangles.
-        return _parse(file, encoding, elements, lengths if spare == in_lists else {})
+        ply = PlyData.read(file, known_list_len=lengths if spare == in_lists else {})
 
+    def typed(values: np.ndarray, kinds: list[str]) -> Property:
+        if len(kinds) == 1:
+            return (
+                values.view(ply.byte_order + _WIDE_INTEGERS[kinds[0]])
+                if kinds[0] in _WIDE_INTEGERS
+                else values
+            )
+        if values.ndim == 2:
+            joined, sizes = values.ravel(), np.full(*values.shape)
+        else:
+            joined, sizes = np.concatenate(values, dtype=values[0].dtype), np.fromiter(map(len, values), int)
+        return np.asarray(typed(joined, kinds[1:])), sizes
 
-def parse_text(elements: dict[str, Element], records: str) -> Shape:
-    """Read doubles, since float32 would round survey coordinates. Only a packed colour keeps that type."""
-    while elements and [*elements][-1] not in ("vertex", *_SURFACES):
-        elements.popitem()
-    announced = sum(element.rows for element in elements.values())
-    check_complete(min(records.count("\n") + 1, announced), announced, "rows")
-    for _, fields, types in elements.values():
-        for field, kinds in zip(fields, types, strict=True):
-            if len(kinds) == 2:
-                kinds[:] = ["int", "int" if field in _CORNERS else "double"]
-            elif not (field in ("rgb", "rgba") and "float" in kinds[0]):
-                kinds[0] = "double"
-    return _parse(_Mended(io.BytesIO(records.encode("ascii", "replace"))), "ascii", elements, {})
-
-
-def _known(kind: str) -> str:
-    return "double" if kind in _WIDE_INTEGERS else kind
-
-
-def _parse(file: _Mended, encoding: str, elements: dict[str, Element], lengths: dict) -> Shape:
-    elements = {name: element for name, element in elements.items() if element.rows}
-    if "vertex" not in elements:
-        raise BadInput("it holds no points")
-    header = f"ply\nformat {encoding} 1.0\n"
-    for name, (rows, _, types) in elements.items():
-        header += f"element {name} {rows}\n"
-        for place, (*count, kind) in enumerate(types):
-            header += " ".join(["property", *["list"] * len(count), *count, _known(kind), f"p{place}\n"])
-    file.header = io.BytesIO(f"{header}end_header\n".encode("ascii", "replace"))
-    ply = PlyData.read(file, known_list_len=lengths)
-
-    def typed(values: np.ndarray, kind: str) -> np.ndarray:
-        return values.view(ply.byte_order + _WIDE_INTEGERS[kind]) if kind in _WIDE_INTEGERS else values
-
-    _, fields, types = elements["vertex"]
-    columns = [typed(np.asarray(ply["vertex"][f"p{i}"]), kinds[0]) for i, kinds in enumerate(types)]
-    shape = from_named(fields, columns)
-    if not (name := next(filter(elements.get, _SURFACES), "")):
-        return shape
-    rows, fields, types = elements[name]
-    if not (places := [place for place, field in enumerate(fields) if field in _CORNERS]):
-        raise BadInput("its faces have no list named vertex_indices")
-    if "red" in fields and shape.colors is None:
-        shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
-    lists = ply[name][f"p{places[0]}"]
-    corners = lists.ravel() if lists.ndim == 2 else np.concatenate(lists, dtype=lists[0].dtype)
-    sizes = np.full(rows, 3) if lists.ndim == 2 else np.fromiter(map(len, lists), int)
-    return _SURFACES[name](shape, typed(corners, types[places[0]][-1]), sizes)
+    return {
+        name: [typed(np.asarray(ply[name][f"p{place}"]), kinds) for place, kinds in enumerate(element.types)]
+        for name, element in elements.items()
+    }

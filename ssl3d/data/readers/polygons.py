@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import mapbox_earcut
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.shape import Shape
 
 
-def with_polygons(shape: Shape, corners: ArrayLike, sizes: ArrayLike) -> Shape:
-    """Return `shape` as a mesh. Each polygon has the next `sizes[i]` of the vertex indices `corners`."""
-    corners, sizes = np.asarray(corners, np.int64), np.asarray(sizes, np.int64)
-    if len(corners) and not 0 <= corners.min() <= corners.max() < len(shape.points):
+def with_polygons(shape: Shape, corners: np.ndarray, sizes: np.ndarray | None = None) -> Shape:
+    """Return `shape` as a mesh. A polygon is a row of the indices `corners`, or their next `sizes[i]`."""
+    sizes = np.full(*corners.shape) if sizes is None else sizes
+    given, corners = corners.ravel(), corners.astype(np.int64).ravel()
+    if ((corners != given) | (corners < 0) | (corners >= len(shape.points))).any():
         raise BadInput("a face names a vertex that does not exist")
     starts, triangles = sizes.cumsum() - sizes, [np.empty((0, 3), np.int64)]
     for size in np.unique(sizes[sizes >= 3]):
@@ -24,12 +24,12 @@ def with_polygons(shape: Shape, corners: ArrayLike, sizes: ArrayLike) -> Shape:
 
 def with_strips(shape: Shape, corners: np.ndarray, sizes: np.ndarray) -> Shape:
     """The same for triangle strips, which also end at -1. Every second triangle is wound the other way."""
-    indices = np.insert(corners.astype(np.int64), [0, 0, *sizes.cumsum()], -1)
+    indices = np.insert(corners.astype(float), [0, 0, *sizes.cumsum()], -1)
     places = np.arange(len(indices))
     even = ((places - np.maximum.accumulate(np.where(indices < 0, places, 0))) % 2 == 0)[:-2, None]
     triangles = np.lib.stride_tricks.sliding_window_view(indices, 3)
-    real = (triangles >= 0).all(1) & (triangles != np.roll(triangles, 1, 1)).all(1)
-    return with_polygons(shape, np.where(even, triangles[:, ::-1], triangles)[real].ravel(), [3] * real.sum())
+    real = ~(triangles < 0).any(1) & (triangles != np.roll(triangles, 1, 1)).all(1)
+    return with_polygons(shape, np.where(even, triangles[:, ::-1], triangles)[real])
 
 
 def _triangulate(polygons: np.ndarray, outlines: np.ndarray) -> list[np.ndarray]:

@@ -39,7 +39,7 @@ def read_gltf(path: Path) -> Shape:
     if meshes:  # A mirrored part is wound the other way.
         faces = [part.faces[:, :: -1 if np.linalg.det(pose) < 0 else 1] for pose, part in meshes]
         corners = np.concatenate([own + start for own, start in zip(faces, starts, strict=False)])
-        shape = with_polygons(shape, corners.ravel(), np.full(len(corners), 3))
+        shape = with_polygons(shape, corners)
     if not any(own["vertex_colors"] is not None or own.get("visual") for own in loaded["geometry"].values()):
         return shape
 

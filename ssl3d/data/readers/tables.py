@@ -10,9 +10,9 @@ import numpy as np
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers import headers
 from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, is_filled
-from ssl3d.data.readers.headers import COMMENT, NO_VALUES, NUMBER, REMARK, cells, kinds
+from ssl3d.data.readers.headers import COMMENT, NUMBER, REMARK, cells, kinds
 from ssl3d.data.readers.shape import Shape, check_complete, check_count
-from ssl3d.data.readers.text import read_blocks, single_blanks
+from ssl3d.data.readers.text import parse_table, read_blocks, single_blanks
 
 _MOST_COLUMNS = 512
 _THREE_NUMBERS = re.compile(r"(\D*+\d++){3}")
@@ -101,18 +101,11 @@ def _plain_rows(path: Path, above: list[str], separator: str) -> Iterator[str]:
 
 def _split(blocks: Iterator[str], separator: str, decimal: str, width: int, used: list[int]) -> np.ndarray:
     """Return the numbers (N, len(used)) in those columns."""
-    from pyarrow import ArrowInvalid, BufferOutputStream, csv
-
-    types, values, first = {str(place): "float64" for place in used}, bytearray(), 1
-    layout = csv.ReadOptions(column_names=list(map(str, range(width))), use_threads=False, block_size=2**27)
-    numbers = csv.ConvertOptions(
-        column_types=types, include_columns=types, null_values=NO_VALUES, decimal_point=decimal
-    )
+    values, first = bytearray(), 1
     for block in blocks:
-        (rows := BufferOutputStream()).write(f"{block}\n".encode())
         try:
-            table = csv.read_csv(rows.getvalue(), layout, csv.ParseOptions(delimiter=separator), numbers)
-        except ArrowInvalid as error:
+            table = parse_table(block, separator, decimal, width, used)
+        except ValueError as error:
             filled = [(number, line) for number, line in enumerate(block.split("\n"), first) if line]
             number, line = filled[int(re.findall(r"Row #(\d+)", str(error))[0]) - 1]
             raise BadInput(
@@ -122,7 +115,6 @@ def _split(blocks: Iterator[str], separator: str, decimal: str, width: int, used
         quoted = block.split("\n") if '"' in block else []
         if sum(line.count(separator) >= width - 1 for line in quoted) > len(table):
             raise BadInput("a quotation mark stays open over several rows; close or remove it")
-        for batch in table.to_batches():
-            values += batch.to_tensor(null_to_nan=True).to_numpy().tobytes()
+        values += table.tobytes()
         first += block.count("\n") + 1
     return np.frombuffer(values).reshape(-1, len(used))

@@ -1,8 +1,8 @@
-"""The text of a file."""
+"""The text of a file, and the numbers in it."""
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,8 @@ import webencodings
 from ssl3d.core.errors import BadInput
 
 _LONGEST_LINE = 2**26
+NO_VALUES = ["", "NA", "N/A", "n/a", "na", "NULL", "null", "None", "none", "-nan(ind)", "1.#QNAN", "1.#QNAN0"]
+NO_VALUES += ["-1.#IND", "-1.#IND00", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"]
 
 
 def read_blocks(path: Path, start: int = 0) -> Iterator[str]:
@@ -40,5 +42,52 @@ def single_blanks(text: str) -> str:
 
 def read_records(path: Path, start: int = 0) -> str:
     """Return the text without comments, empty lines, spare blanks, and Windows' own word for NaN."""
-    text = "\n".join(single_blanks(re.sub("#.*", "", block)) for block in read_blocks(path, start))
-    return re.sub("\n\n+", "\n", text).replace("nan(ind)", "nan").strip("\n\0\x1a")
+    comment = re.compile(r"#(?<!1\.#).*")  # In 1.#QNAN, the mark starts no comment.
+    text = "\n".join(single_blanks(comment.sub("", block)) for block in read_blocks(path, start))
+    return re.sub("\n\n+", "\n", text).replace("nan(ind)", "nan").strip(" \n\0\x1a")
+
+
+def parse_table(text: str, separator: str, decimal: str, width: int, used: Sequence[int]) -> np.ndarray:
+    """Return the numbers (N, len(used)) in some of `width` columns. A bad row raises Arrow's `ValueError`."""
+    from pyarrow import BufferOutputStream, csv
+
+    types = {str(place): "float64" for place in used}
+    layout = csv.ReadOptions(column_names=list(map(str, range(width))), use_threads=False, block_size=2**27)
+    numbers = csv.ConvertOptions(
+        column_types=types, include_columns=types, null_values=NO_VALUES, decimal_point=decimal
+    )
+    rows = BufferOutputStream()
+    rows.write(f"{text}\n".encode())
+    reader = csv.open_csv(rows.getvalue(), layout, csv.ParseOptions(delimiter=separator), numbers)
+    batches = [batch.to_tensor(null_to_nan=True) for batch in reader]
+    return np.concatenate([np.empty((0, len(used))), *batches])
+
+
+def parse_records(records: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the numbers in lines of any length, and `bounds`: line i holds `numbers[bounds[i]:bounds[i+1]]`.
+
+    The numbers are doubles, since float32 would round survey coordinates. A line of text ends them.
+    """
+    records = re.split(r"\n(?![-+.\d]|(?i:nan|inf))", records, maxsplit=1)[0]
+    numbers, starts_line = [np.empty(0)], [np.array([True])]
+    for block in re.findall(r"(?s).{1,500000}[^\n]*\n", f"{records}\n"):
+        try:
+            numbers.append(parse_table(block.replace(" ", "\n"), " ", ".", 1, [0]).ravel())
+        except ValueError as error:
+            word = str(error).rpartition("invalid value ")[2].strip("'")
+            raise BadInput(f"it has {word[:40]!r} where a number belongs") from None
+        codes = np.frombuffer(block.encode(), np.uint8)
+        starts_line.append(codes[np.flatnonzero(codes <= ord(" "))] == ord("\n"))
+    return np.concatenate(numbers), np.flatnonzero(np.concatenate(starts_line))
+
+
+def list_sizes(numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return the sizes with which the lists at `places` start. What is no size gives one that cannot fit."""
+    sizes = numbers.take(places, mode="clip")
+    return np.where(sizes == sizes.round().clip(0, len(numbers)), sizes, len(numbers)).astype(int)
+
+
+def take_lists(numbers: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values of the lists at `places`, one list after another, and the lists' sizes."""
+    sizes = numbers[places].astype(int)
+    return numbers[np.repeat(places + 1 + sizes - sizes.cumsum(), sizes) + np.arange(sizes.sum())], sizes
