@@ -18,7 +18,7 @@ from ssl3d import __version__
 from ssl3d.core.errors import BadInput, WorkFailed
 from ssl3d.core.fields import FIELDS
 from ssl3d.core.files import PARTIAL, atomically
-from ssl3d.data.readers.sampling import check_up
+from ssl3d.data.shapes.sampling import check_up
 from ssl3d.deployment.pipeline import Pipeline
 from ssl3d.encoders.features import finite
 from ssl3d.models import Model

@@ -16,10 +16,10 @@ from ssl3d.core.fields import FIELDS, GEOMETRY
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import Batch
 from ssl3d.data.readers import Cloud, Shape, find_shapes, load_clouds, read_shape, sample_cloud
+from ssl3d.data.readers.checks import cleaned, reading
 from ssl3d.data.readers.clouds import Findings
 from ssl3d.data.readers.folders import plain_name
-from ssl3d.data.readers.sampling import check_up
-from ssl3d.data.readers.shape import cleaned, reading
+from ssl3d.data.shapes.sampling import check_up
 from ssl3d.encoders import Channels
 from ssl3d.features.preprocessing import Preprocessing
 

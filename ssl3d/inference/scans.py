@@ -6,7 +6,7 @@ import numpy as np
 
 from ssl3d.data.packing.cubes import FEWEST_POINTS, as_cloud, cut_into_cubes
 from ssl3d.data.readers import Shape
-from ssl3d.data.readers.strays import find_strays
+from ssl3d.data.shapes.strays import find_strays
 
 _LANDMARKS_A_CUBE = 2048
 

@@ -10,7 +10,7 @@ from plugin_files import NET, PluginFiles
 
 import ssl3d
 from ssl3d.data.readers import Shape
-from ssl3d.data.readers.sampling import draw
+from ssl3d.data.shapes.sampling import draw
 from ssl3d.deployment.pipeline import Pipeline
 from ssl3d.encoders import ENCODERS, build_encoder
 from ssl3d.features.preprocessing import Preprocessing

@@ -35,10 +35,8 @@ def account(layout: Layout, splits: Mapping[str, Sequence[SpooledCloud]], info: 
     kept = [_WORDS.get(field, field) for field in OPTIONAL_PER_POINT if field in info.fields]
     yield f"Kept {', '.join(['coordinates', *kept])} and each shape's size."
     for field in OPTIONAL_PER_POINT:
-        lacking, words = (
-            [record.name for record in records if field not in record.fields],
-            _WORDS.get(field, field),
-        )
+        lacking = [record.name for record in records if field not in record.fields]
+        words = _WORDS.get(field, field)
         if 0 < len(lacking) < len(records):
             yield f"Stored no {words}: {len(lacking):,} of the shapes have none, such as {min(lacking)}."
     train, test = splits.get("train", []), splits.get("test", [])

@@ -9,7 +9,8 @@ from typing import Any
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.packing.layout import Item, SourceFile, find, read_list
-from ssl3d.data.readers.shape import Shape, cleaned, reading
+from ssl3d.data.readers.checks import cleaned, reading
+from ssl3d.data.shapes.shape import Shape
 
 _ROWS_AT_ONCE = 512
 _NUMPY_NAMES = {

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ssl3d.data.readers.sampling import triangle_areas
-from ssl3d.data.readers.shape import Shape
+from ssl3d.data.shapes.sampling import triangle_areas
+from ssl3d.data.shapes.shape import Shape
 
 _BLOCK = 2**15
 # Dunavant's six points integrate polynomials up to the fourth degree exactly over a triangle.
@@ -54,7 +54,7 @@ def _masses(shape: Shape) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def find_copies(signatures: Sequence[Sequence[float]]) -> list[int]:
-    """Return a number for each signature, which copies share."""
+    """Return a group number for each signature. Copies of one shape get the same number."""
     from scipy.sparse import coo_array, csgraph
     from scipy.spatial import KDTree
 
@@ -87,7 +87,7 @@ def _unchained(values: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
 def nearest_copies(
     signatures: Sequence[Sequence[float]], among: Sequence[Sequence[float]]
 ) -> list[int | None]:
-    """Return for each signature the place `among` the others of its closest copy, if it has one."""
+    """Return the index in `among` of each signature's closest copy, or None where it has no copy."""
     from scipy.spatial import KDTree
 
     if not (signatures and among):

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.sampling import MOST_POINTS, sample_surface, triangle_areas
-from ssl3d.data.readers.shape import Shape
+from ssl3d.data.shapes.sampling import MOST_POINTS, sample_surface, triangle_areas
+from ssl3d.data.shapes.shape import Shape
 
 FEWEST_POINTS = 64
-"""A cube with fewer is a sliver at a scan's edge."""
+"""A cube with fewer points is a sliver at a scan's edge."""
 _MOST_SURFACE_POINTS = 10_000_000
 _MOST_CUBES_ALONG = 2**20
 
 
 def as_cloud(scan: Shape, edge: float) -> Shape:
-    """Return a cloud as it is, and a mesh as so many points that a wall across a cube fills that cube."""
+    """Return a cloud as it is. Sample a mesh so densely that a wall across a cube gives a full cloud."""
     if scan.triangles is None:
         return scan
     count = np.clip(MOST_POINTS * triangle_areas(scan).sum() / edge**2, MOST_POINTS, _MOST_SURFACE_POINTS)

@@ -9,39 +9,39 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssl3d.data.readers import Shape, read_shape
-from ssl3d.data.readers.shape import reading
+from ssl3d.data.readers.checks import reading
 from ssl3d.data.readers.text import read_records
 
 OWN_FILES = "files"
 
 
 class Item(NamedTuple):
-    """One shape of a dataset."""
+    """An item is one shape of a dataset."""
 
     name: str
     shape: Shape
     label: int | None = None
     split: str | None = None
-    """None leaves it to the seeded split."""
+    """Where this is None, the seeded split decides."""
     family: str | None = None
     """The seeded split never parts a family, such as the cubes of one room."""
 
 
 class SourceFile(NamedTuple):
-    """One file, and the function that reads its items from it."""
+    """A source file comes with the function that reads its items."""
 
     path: Path
     read: Callable[[Path], Iterable[Item]]
     label: int | None = None
-    """That of all its items, where the file's place tells it."""
+    """All its items have this label, where the file's folder or name tells it."""
     companions: Sequence[Path] = ()
-    """The other files that `read` opens."""
+    """`read` also opens these files."""
 
 
 @dataclass(frozen=True)
 class Layout:
     name: str
-    """The dataset's usual name."""
+    """This is the dataset's usual name."""
     title: str
     root: Path
     entries: Sequence[SourceFile]
@@ -49,16 +49,16 @@ class Layout:
     class_parts: Sequence[Sequence[int]] = ()
     up: str = "y"
     points: int | None = None
-    """How many to store, where the protocol fixes that."""
+    """This many points are stored for each cloud, where the protocol fixes that."""
     cube: float | None = None
-    """The edge of the cubes into which each shape is cut."""
+    """Each shape is cut into cubes with this edge."""
     drop_strays: bool = False
     keep_order: bool = False
-    """Whether the first points of each cloud are the published protocol's sample."""
+    """If true, the first points of each cloud are the published protocol's sample."""
     archives: bool = False
-    """Whether a file holds too many clouds for a worker to send back at once."""
+    """If true, a file holds too many clouds for a worker to send back at once."""
     published: Mapping[str, int] = field(default_factory=dict)
-    """The sizes of the splits in the whole distribution."""
+    """The splits of the whole distribution have these sizes."""
     notes: Sequence[str] = ()
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from ssl3d.core.errors import BadInput
 from ssl3d.data.packing.archives import find_ply_data, read_pickle
 from ssl3d.data.packing.layout import Item, Layout, SourceFile, find, read_list, single
+from ssl3d.data.readers.checks import cleaned
 from ssl3d.data.readers.folders import is_shape
-from ssl3d.data.readers.shape import Shape, cleaned
+from ssl3d.data.shapes.shape import Shape
 
 CLASSES = {
     "40": """airplane bathtub bed bench bookshelf bottle bowl car chair cone cup curtain desk door dresser

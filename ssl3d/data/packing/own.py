@@ -66,7 +66,7 @@ def _read_own(
 
 
 def _take_splits(root: Path, names: list[PurePath]) -> tuple[list[str | None], list[tuple[str, ...]]]:
-    """Return each file's split, and its other folders. A `train` among other classes is the vehicle."""
+    """Return each file's split, and its other folders. A `train` beside other classes is a class too."""
     folders = [name.parts[:-1] for name in names]
     for depth in range(min(map(len, folders))):
         splits = [SPLIT_FOLDERS.get(parts[depth].lower()) for parts in folders]

@@ -30,7 +30,7 @@ from ssl3d.data.packing.splits import (
 from ssl3d.data.packing.spool import Spool, SpooledCloud
 from ssl3d.data.readers.columns import parse_columns
 from ssl3d.data.readers.folders import list_files
-from ssl3d.data.readers.sampling import resized
+from ssl3d.data.shapes.sampling import resized
 from ssl3d.data.writing import check_name, existing_manifest, name_taken, write_dataset
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 class Packed:
     info: DatasetInfo
     notes: list[str]
-    """What was done, in sentences."""
+    """These sentences tell the user what was done."""
 
 
 def pack(
@@ -53,7 +53,8 @@ def pack(
 ) -> Packed:
     """Store the folder `source` as the dataset `name`.
 
-    The bytes depend on its files, on `settings`, and unless `resplit` on that name's earlier splits.
+    The bytes depend on its files and on `settings`. Unless `resplit` is set, they also depend on the splits
+    that earlier packs of that name gave.
     """
     check_name(name)
     parse_columns(settings.columns)
@@ -116,7 +117,7 @@ def pack(
 def _split(
     records: Sequence[SpooledCloud], earlier: Sequence[Placement], settings: PackSettings, are_cubes: bool
 ) -> list[str]:
-    """Give each of `records` a split, and say how."""
+    """Give each of `records` a split, and return notes on how that was done."""
     keep_splits(records, earlier, are_cubes)
     new, notes = [record for record in records if not record.split], []
     assign_splits(records, settings.test_fraction, settings.seed, are_cubes)

@@ -16,10 +16,10 @@ from ssl3d.data.packing.cubes import FEWEST_POINTS, as_cloud, cut_into_cubes
 from ssl3d.data.packing.layout import Item, Layout, SourceFile
 from ssl3d.data.packing.settings import PackSettings
 from ssl3d.data.packing.spool import Spool, SpooledCloud
+from ssl3d.data.parallel import count_workers, map_in_order
+from ssl3d.data.readers.checks import Unreadable, reading
 from ssl3d.data.readers.clouds import Findings
-from ssl3d.data.readers.parallel import count_workers, map_in_order
-from ssl3d.data.readers.sampling import Cloud, draw, without_strays
-from ssl3d.data.readers.shape import Unreadable, reading
+from ssl3d.data.shapes.sampling import Cloud, draw, without_strays
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_REPORTS = 10
 
 
 def file_keys(layout: Layout, seed: int) -> list[str]:
-    """Return a key for each source file, which changes with all that its clouds depend on."""
+    """Return a key for each source file, which changes whenever its clouds may change."""
     shared = [__version__, layout.title, layout.up, seed, layout.cube, layout.cube and layout.points]
     keys = []
     for entry in layout.entries:
@@ -74,7 +74,7 @@ def read_all(
 
 
 def _sample(entry: SourceFile, layout: Layout, seed: int) -> Iterator[tuple[SpooledCloud, Cloud] | Findings]:
-    """Yield each cloud of a file, and last what reading the file turned up."""
+    """Yield each cloud of a file, and then the file's findings."""
     findings = Findings()
     try:
         with reading(entry.path):

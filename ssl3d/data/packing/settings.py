@@ -5,12 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from ssl3d.core.settings import Settings
-from ssl3d.data.readers.sampling import MOST_POINTS
+from ssl3d.data.shapes.sampling import MOST_POINTS
 
 
 class PackSettings(Settings):
     layout: str | None = None
-    """The usual name of the dataset to take from the folder, or `files`."""
+    """This is the usual name of the dataset to take from the folder, or `files`."""
     up: Literal["x", "y", "z"] | None = None
     points: int | None = Field(None, ge=2, le=MOST_POINTS)
     test_fraction: float = Field(0.2, ge=0, lt=1)

@@ -16,9 +16,10 @@ from ssl3d.data.packing.archives import find_ply_data
 from ssl3d.data.packing.layout import Item, Layout, SourceFile, find
 from ssl3d.data.packing.own import SPLIT_FOLDERS
 from ssl3d.data.packing.shapenet import SYNSETS
+from ssl3d.data.readers.checks import cleaned, reading
 from ssl3d.data.readers.formats import read_shape
 from ssl3d.data.readers.ply import read_header
-from ssl3d.data.readers.shape import Shape, cleaned, reading
+from ssl3d.data.shapes.shape import Shape
 
 _PART_COUNTS = {
     "airplane": 4, "bag": 2, "cap": 2, "car": 4, "chair": 4, "earphone": 3, "guitar": 3, "knife": 2,

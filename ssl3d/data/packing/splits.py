@@ -24,17 +24,17 @@ _USUAL_ORDER = {"train": 0, "val": 1, "test": 2}
 
 
 class Placement(NamedTuple):
-    """The split in which a pack put a shape."""
+    """A placement records the split in which a pack put a shape."""
 
     name: str
     split: str
     frame: str
     signature: list[float]
-    """Empty where only the stored cloud is known."""
+    """This is empty where only the stored cloud is known."""
 
 
 def _placements_file(workspace: Workspace, name: str) -> Path:
-    """It lies outside the dataset, since models that were trained on a shape outlive the shape's pack."""
+    """Return a path outside the dataset, since models that were trained on a shape outlive its pack."""
     return workspace.datasets / ".splits" / f"{name}.json"
 
 

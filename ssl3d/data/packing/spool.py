@@ -22,18 +22,18 @@ from ssl3d.data.readers.clouds import Findings
 
 @dataclass(slots=True)
 class SpooledCloud:
-    """What stays in memory of a cloud."""
+    """This record of a cloud stays in memory, while its arrays wait in the spool."""
 
     name: str
     label: int | None
     split: str | None
     family: str
     signature: list[float]
-    """That of its shape, or of the scan that it was cut from."""
+    """This is the signature of its shape, or of the scan that it was cut from."""
     frame: str
     points: int
     fields: list[str]
-    """The optional fields that it has."""
+    """The cloud has these optional fields."""
     parts: list[int]
     offset: int = 0
     length: int = 0
@@ -55,17 +55,17 @@ class SpooledCloud:
 
 
 def frame_key(centre: np.ndarray, scale: np.ndarray) -> str:
-    """Return what tells a stored cloud from all others, whatever its name."""
+    """Return a key that tells a stored cloud from all others, whatever its name."""
     return " ".join(f"{value:.10g}" for value in (*centre.tolist(), scale.item()))
 
 
 class Spool:
-    """A file of clouds, and an index with a line for each source file, written once all its clouds are in."""
+    """A spool is a file of clouds with an index. A source file is indexed once all its clouds are in."""
 
     def __init__(self, clouds: IO[bytes], index: IO[str]) -> None:
         self._clouds, self._index = clouds, index
         self.files: dict[str, tuple[list[SpooledCloud], Findings]] = {}
-        """What each source file gave, by its key."""
+        """Each source file's key leads to its clouds and findings."""
 
     @classmethod
     @contextmanager

@@ -1,10 +1,11 @@
 """Users' files: from any supported format to a sampled, Y-up, normalised cloud."""
 
+from ssl3d.data.readers.checks import Unreadable
 from ssl3d.data.readers.clouds import load_clouds
 from ssl3d.data.readers.folders import find_shapes
 from ssl3d.data.readers.formats import read_shape
-from ssl3d.data.readers.sampling import Cloud, into_frame, sample_cloud
-from ssl3d.data.readers.shape import Shape, Unreadable
+from ssl3d.data.shapes.sampling import Cloud, into_frame, sample_cloud
+from ssl3d.data.shapes.shape import Shape
 
 __all__ = [
     "Cloud",

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.lib.format import open_memmap
 
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.checks import MOST_BYTES, check_count
 from ssl3d.data.readers.columns import from_named, from_unnamed
-from ssl3d.data.readers.polygons import with_polygons
-from ssl3d.data.readers.shape import MOST_BYTES, Shape, check_count
+from ssl3d.data.shapes.polygons import with_polygons
+from ssl3d.data.shapes.shape import Shape
 
 _MOST_COLUMNS = 16
 _KEYS = {
@@ -61,8 +62,7 @@ def _from_arrays(arrays: Mapping[str, np.ndarray], names: list[str]) -> Shape:
         else:
             continue
         unused.remove(key)
-    others = [f"these arrays were left out: {', '.join(sorted(unused))[:120]}"] if unused else []
-    return replace(shape, notes=(*shape.notes, *others))
+    return shape.leaving_out("these arrays", sorted(unused))
 
 
 def _from_array(array: np.ndarray, names: list[str]) -> Shape:

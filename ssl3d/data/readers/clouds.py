@@ -9,19 +9,20 @@ from pathlib import Path
 
 from ssl3d.core.errors import BadInput
 from ssl3d.core.wording import counted
+from ssl3d.data.parallel import count_workers, map_in_order
+from ssl3d.data.readers.checks import Unreadable, reading
 from ssl3d.data.readers.columns import parse_columns
 from ssl3d.data.readers.folders import find_shapes, plain_name
 from ssl3d.data.readers.formats import read_shape
-from ssl3d.data.readers.parallel import count_workers, map_in_order
-from ssl3d.data.readers.sampling import Cloud, check_up, sample_clean, without_strays
-from ssl3d.data.readers.shape import Shape, Unreadable, reading
+from ssl3d.data.shapes.sampling import Cloud, check_up, sample_clean, without_strays
+from ssl3d.data.shapes.shape import Shape
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Findings:
-    """What reading turned up. Workers send theirs along with each cloud."""
+    """Findings say which files were unreadable and what was left out. A worker sends them with its cloud."""
 
     unreadable: list[str] = field(default_factory=list)
     dropped: int = 0

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.shape import Shape
+from ssl3d.data.shapes.shape import Shape
 
 NAME_THEM = "name its columns with --columns, such as --columns id,x,y,z,r,g,b"
 _AXIS = "(?:points?|pos|position|coord|coordinate|cartesian)?{0}(?:coord|coordinate|pos|[mc]?m|ft)?"
@@ -26,12 +26,12 @@ _SPELLINGS = {
     "part": "labels?|parts?|segment|class|classification|semantic(?:label)?",
 }
 _SH_CONSTANT = 0.28209479177387814
-"""The first spherical harmonic, by which a Gaussian splat's `f_dc` gives its colour."""
+"""A Gaussian splat's `f_dc` is scaled by this first spherical harmonic to give its colour."""
 
 
 @lru_cache(64)
 def find_roles(names: tuple[str, ...]) -> dict[str, int]:
-    """Return where the columns that matter stand among `names`. The plainest spelling wins: z over height."""
+    """Return the place of each known column among `names`. The shorter name wins, as z over height."""
     plain = [re.sub(r"^scalar|\(.*?\)|\[.*?\]|[\W_]", "", name.lower()) for name in names]
     roles = {}
     for role, spelling in _SPELLINGS.items():
@@ -58,7 +58,7 @@ def is_filled(column: np.ndarray) -> bool:
 
 
 def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
-    """Return the shape in `columns`, each (N,), of which the first have `names`."""
+    """Return the shape in `columns`, each (N,). There may be more columns than `names`."""
     if not has_axes(names):
         raise BadInput(f"its fields ({', '.join(names)[:80]}) have no x, y and z")
     if len(names) > len(columns):
@@ -86,12 +86,11 @@ def from_named(names: Sequence[str], columns: Sequence[np.ndarray]) -> Shape:
         raise BadInput("its x, y or z holds no numbers, or only NaN")
     normals = normals if normals is not None and normals.any() else None  # Splats hold zeros there.
     shape = Shape(points, colors=colors, normals=normals, parts=take("part"), intensity=take("intensity"))
-    others = ", ".join(name for name in unused.values() if name.strip("_"))
-    return replace(shape, notes=(f"these fields were left out: {others[:120]}",) if others else ())
+    return shape.leaving_out("these fields", (name for name in unused.values() if name.strip("_")))
 
 
 def from_unnamed(table: np.ndarray) -> Shape:
-    """Return the shape in columns without names: x, y, z, then perhaps normals and colours."""
+    """Return the shape in unnamed columns. They start with x, y, z, and normals or colours may follow."""
     if (width := table.shape[1]) < 3:
         raise BadInput("it has fewer than three columns of numbers")
     if width == 3:

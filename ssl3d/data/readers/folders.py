@@ -11,8 +11,8 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers.arrays import companions
+from ssl3d.data.readers.checks import reading
 from ssl3d.data.readers.formats import READERS, UNSUPPORTED
-from ssl3d.data.readers.shape import reading
 from ssl3d.data.readers.text import read_records
 
 _HIDDEN = (".", "__MACOSX", "~$")

@@ -30,9 +30,10 @@ def kinds(line: str, separator: str) -> str:
 
 
 def find_header(head: list[str], separator: str, row: str) -> tuple[list[str], int]:
-    """Return the names in the line that names x, y and z, if there is one, and the first point's line.
+    """Return the header's names, if a line names x, y and z, and the index of the first point's line.
 
-    `row` has a point's `kinds`. A first point that is damaged counts, so that it is not taken for a title.
+    `row` is the `kinds` of a point's line. A damaged line can be the first point, so that it is refused later
+    and not skipped as a title.
     """
     header, start = list[str](), None
     counting = list(map(str, range(len(row))))  # pandas heads unnamed columns with 0, 1, 2.
@@ -49,7 +50,7 @@ def find_header(head: list[str], separator: str, row: str) -> tuple[list[str], i
 
 
 def _names(line: str, separator: str, row: str) -> list[str]:
-    """A header may have a comment mark, a lead-in like `Columns:`, and units in brackets."""
+    """Return the names in a header line, without a comment mark, a lead-in like `Columns:` or units."""
     bare = re.sub(r"^[#/%]*(\s*\w+: )?|\s?(\([^()]*\)|\[[^][]*\])", "", line).strip(" ")
     names = names if len(names := cells(bare, separator)) > 1 else re.split(r"[\s,;]+", bare)
     if any(names[len(row) :]):  # Where a name has a blank in it, only those before it have their places.

@@ -1,4 +1,4 @@
-"""OFF, OBJ and STL meshes. trimesh is slow to import, so only the files that need it do."""
+"""OFF, OBJ and STL meshes. trimesh is slow to import, so only the readers that need it import it."""
 
 import io
 import re
@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.checks import check_complete, check_count
 from ssl3d.data.readers.columns import from_named
-from ssl3d.data.readers.polygons import with_polygons
-from ssl3d.data.readers.shape import Shape, check_complete, check_count
 from ssl3d.data.readers.text import list_sizes, parse_records, read_records, take_lists
+from ssl3d.data.shapes.polygons import with_polygons
+from ssl3d.data.shapes.shape import Shape
 
 
 def read_off(path: Path) -> Shape:
@@ -88,7 +89,7 @@ def _bare_geometry(text: str) -> Iterator[str]:
 
 
 def read_stl(path: Path) -> Shape:
-    from trimesh.exchange.stl import load_stl  # It is slow to import.
+    from trimesh.exchange.stl import load_stl
 
     with path.open("rb") as file:
         content = file.read(512)

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.checks import check_complete, check_count
 from ssl3d.data.readers.columns import from_named
-from ssl3d.data.readers.shape import Shape, check_complete, check_count
 from ssl3d.data.readers.text import read_records
+from ssl3d.data.shapes.shape import Shape
 
 
 def read_pcd(path: Path) -> Shape:
-    """pypcd4 gets a mended header: it knows neither old versions nor field names with brackets."""
+    """Read a PCD file. pypcd4 gets a mended header, since it refuses old versions and brackets in names."""
     from pypcd4 import MetaData, PointCloud
 
     with path.open("rb") as file:

@@ -2,7 +2,6 @@
 
 import io
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +9,15 @@ import numpy as np
 from plyfile import PlyData, PlyProperty
 
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.checks import check_complete, check_count
 from ssl3d.data.readers.columns import from_named
-from ssl3d.data.readers.polygons import with_polygons, with_strips
-from ssl3d.data.readers.shape import Shape, check_complete, check_count
 from ssl3d.data.readers.text import list_sizes, parse_records, read_records, take_lists
+from ssl3d.data.shapes.polygons import with_polygons, with_strips
+from ssl3d.data.shapes.shape import Shape
 
 _CORNERS = ("vertex_indices", "vertex_index")
 _LIST_LENGTHS = {**dict.fromkeys(_CORNERS, 3), "texcoord": 6}
-"""Those of a triangle's lists. Knowing them, plyfile maps the faces instead of reading them one by one."""
+"""A triangle's lists have these lengths. With them, plyfile maps all faces instead of reading each."""
 _WIDE_INTEGERS = {"int64": "i8", "long": "i8", "uint64": "u8", "ulong": "u8"}
 _SURFACES = {"face": with_polygons, "tristrips": with_strips}
 
@@ -26,7 +26,7 @@ class Element(NamedTuple):
     rows: int
     names: list[str]
     types: list[list[str]]
-    """Each property's type. A list has two: its length's and its values'."""
+    """A plain property has one type. A list has two, for its length and for its values."""
 
 
 Property = np.ndarray | tuple[np.ndarray, np.ndarray]
@@ -34,7 +34,7 @@ Property = np.ndarray | tuple[np.ndarray, np.ndarray]
 
 
 class _Mended(io.BufferedReader):
-    """An open file, of which `read` gives another header first."""
+    """This open file gives `header` first, and then its own bytes from where it stands."""
 
     header: io.BytesIO
 
@@ -76,7 +76,7 @@ def read_ply(path: Path) -> Shape:
     if not isinstance(corners := faces.get("vertex_indices", faces.get("vertex_index")), tuple):
         raise BadInput("its faces have no list named vertex_indices")
     if "red" in faces and shape.colors is None:
-        shape = replace(shape, notes=(*shape.notes, "the faces' colours were left out"))
+        shape = shape.noting("the faces' colours were left out")
     return _SURFACES[name](shape, *corners)
 
 

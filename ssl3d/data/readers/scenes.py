@@ -1,4 +1,4 @@
-"""glTF scenes, and STEP models by way of them."""
+"""glTF scenes, and STEP models, which are converted to glTF first."""
 
 import subprocess
 import sys
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.polygons import with_polygons
-from ssl3d.data.readers.shape import Shape, check_count, color_bytes
+from ssl3d.data.readers.checks import check_count, color_bytes
+from ssl3d.data.shapes.polygons import with_polygons
+from ssl3d.data.shapes.shape import Shape
 
 _TO_GLB = "import sys, cascadio; cascadio.step_to_glb(*sys.argv[1:], tol_angular=0.2, tol_relative=True)"
 
@@ -55,12 +56,11 @@ def read_gltf(path: Path) -> Shape:
 
 
 def _paint(visual: Any, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return colours (n, 3): the product of the material's, its texture's and the vertices'."""
+    """Return colours (n, 3), which multiply those of the material, its texture and the vertices."""
     colors, material = np.full((len(corners), 3), 255.0), getattr(visual, "material", None)
     own = getattr(visual, "vertex_attributes", {}).get("color")
-    if (own := color_bytes(visual.vertex_colors if visual.kind == "vertex" else own)) is not None and len(
-        own
-    ):
+    own = color_bytes(visual.vertex_colors if visual.kind == "vertex" else own)
+    if own is not None and len(own):
         colors = np.einsum("nc,ncd->nd", weights, own[corners][..., :3])
     if material and material.baseColorFactor is not None:
         colors *= material.baseColorFactor[:3] / 255
@@ -73,7 +73,7 @@ def _paint(visual: Any, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def read_step(path: Path) -> Shape:
-    """Return the model in millimetres. OpenCASCADE runs apart, since a damaged file can crash it."""
+    """Return the model in millimetres. OpenCASCADE gets its own process, as a damaged file can crash it."""
     with tempfile.TemporaryDirectory() as folder:
         scene = Path(folder, "model.glb")
         meshing = subprocess.run([sys.executable, "-P", "-c", _TO_GLB, path, scene], capture_output=True)

@@ -8,22 +8,17 @@ from typing import Any
 import numpy as np
 
 from ssl3d.core.errors import BadInput
+from ssl3d.data.readers.checks import check_complete, check_count
 from ssl3d.data.readers.columns import from_named
-from ssl3d.data.readers.shape import Shape, check_complete, check_count
+from ssl3d.data.shapes.shape import Shape
 
-_LAS_FIELDS = {
-    "intensity": "u2",
-    "classification": "u1",
-    "withheld": "?",
-    "red": "u2",
-    "green": "u2",
-    "blue": "u2",
-}
+_HUES = ("red", "green", "blue")
+_LAS_FIELDS = {"intensity": "u2", "classification": "u1", "withheld": "?", **dict.fromkeys(_HUES, "u2")}
 _E57_FIELDS = ("cartesianX", "cartesianY", "cartesianZ", "colorRed", "colorGreen", "colorBlue", "intensity")
 
 
 def read_las(path: Path) -> Shape:
-    """Only the fields that are kept are held, so a point takes 34 bytes."""
+    """Read a LAS or LAZ file in chunks, and hold only the fields that are kept: 34 bytes a point."""
     import laspy
 
     _check_las_counts(path)
@@ -40,16 +35,15 @@ def read_las(path: Path) -> Shape:
     check_complete(done, count, "points")
     points[columns["withheld"]] = np.nan
     # The format has room for every field, and writers leave zeros in those that they do not know.
-    colors = np.stack([columns.pop(hue) for hue in ("red", "green", "blue")], 1)
+    colors = np.stack([columns.pop(hue) for hue in _HUES], 1)
     colors = (colors >> 8 if colors.max(initial=0) > 255 else colors).astype(np.uint8)
     fields: dict = {"colors": colors, "intensity": columns["intensity"], "parts": columns["classification"]}
-    others = ", ".join(file.header.point_format.extra_dimension_names)
-    notes = (f"these fields were left out: {others[:120]}",) if others else ()
-    return Shape(points, notes=notes, **{name: values for name, values in fields.items() if values.any()})
+    shape = Shape(points, **{name: values for name, values in fields.items() if values.any()})
+    return shape.leaving_out("these fields", file.header.point_format.extra_dimension_names)
 
 
 def _check_las_counts(path: Path) -> None:
-    """laspy reads as many records as a header claims, and lazrs aborts on too many chunks."""
+    """Refuse counts that cannot fit the file. laspy would trust them, and lazrs would abort the process."""
     content = np.memmap(path, mode="r").data
     start, records, point_format = struct.unpack_from("<IIB", content, 96)
     table = struct.unpack_from("<q", content, start)[0] if point_format & 0x80 and start < len(content) else 0
@@ -63,7 +57,7 @@ def read_e57(path: Path) -> Shape:
     import pye57
 
     class WideColors(pye57.E57):
-        """pye57 reads colours into bytes, and so fails on those of 16 bits."""
+        """This reads colours as floats, since pye57's own byte buffers fail on 16-bit colours."""
 
         def make_buffer(self, name: str, capacity: int, **options: bool) -> tuple[np.ndarray, Any]:
             if not name.startswith("color"):
@@ -80,6 +74,6 @@ def read_e57(path: Path) -> Shape:
         scans = [file.read_scan(index, **wanted) for index, count in counts.items() if count]
     names = [name for name in _E57_FIELDS if all(name in scan for scan in scans)]
     shape = from_named(names, [np.concatenate([scan.pop(name) for scan in scans]) for name in names])
-    partial = ", ".join(name for name in _E57_FIELDS if any(name in scan for scan in scans))
-    notes = (f"fields that only some scans have were left out: {partial}",) if partial else ()
-    return replace(shape, dropped=total - len(shape.points), notes=notes)
+    partial = (name for name in _E57_FIELDS if any(name in scan for scan in scans))
+    shape = shape.leaving_out("fields that only some scans have", partial)
+    return replace(shape, dropped=total - len(shape.points))

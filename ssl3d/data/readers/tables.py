@@ -9,10 +9,11 @@ import numpy as np
 
 from ssl3d.core.errors import BadInput
 from ssl3d.data.readers import headers
+from ssl3d.data.readers.checks import check_complete, check_count
 from ssl3d.data.readers.columns import NAME_THEM, find_roles, from_named, from_unnamed, is_filled
 from ssl3d.data.readers.headers import COMMENT, NUMBER, REMARK, cells, kinds
-from ssl3d.data.readers.shape import Shape, check_complete, check_count
 from ssl3d.data.readers.text import parse_table, read_blocks, single_blanks
+from ssl3d.data.shapes.shape import Shape
 
 _MOST_COLUMNS = 512
 _THREE_NUMBERS = re.compile(r"(\D*+\d++){3}")
@@ -26,7 +27,7 @@ _CONVENTIONS = {
 
 
 def read_table(path: Path, names: list[str]) -> Shape:
-    """Read a table, whose columns have `names`, else its header's, else those of its format's convention."""
+    """Read a table. Its columns are named by `names`, else by its header, else by its format's convention."""
     lines = (line for block in read_blocks(path) for line in block.split("\n", 200))
     head, suffix = [line[:10_000].replace("−", "-") for line in islice(lines, 200)], path.suffix.lower()
     announced = int(head[0]) if suffix == ".pts" and head[0].strip().isdecimal() else 0
@@ -65,7 +66,8 @@ def read_table(path: Path, names: list[str]) -> Shape:
 def _middle_row(head: list[str]) -> tuple[str, str]:
     """Return the middle row, which is neither a title nor a total, and its separator.
 
-    A semicolon, tab or bar after a digit separates; else blanks, if they part three numbers; else commas.
+    The separator is a semicolon, tab or bar that follows a digit. Without one, it is the blank if blanks part
+    three numbers, and otherwise the comma.
     """
     rows = [line for line in filter(_THREE_NUMBERS.match, head) if not COMMENT.match(line)] or [""]
     mark = re.search(r'\d[" ]*([;\t|]).+\1', middle := REMARK.sub("", rows[len(rows) // 2]))
@@ -74,7 +76,7 @@ def _middle_row(head: list[str]) -> tuple[str, str]:
 
 
 def _decimal_mark(sample: str, middle: str, separator: str) -> str:
-    """A comma within a number is the decimal mark, unless the `middle` row has a decimal point."""
+    """Return the decimal mark. It is a comma if numbers hold one, unless the `middle` row has a point."""
     if "." in "".join(filter(NUMBER.fullmatch, cells(middle, separator))):
         return "."
     commas = re.findall(r'(?<=")-?\d+,\d+(?=[eE"])' if separator == "," else r"(?<!\d)\d+,\d+", sample)
@@ -86,7 +88,7 @@ def _decimal_mark(sample: str, middle: str, separator: str) -> str:
 
 
 def _plain_rows(path: Path, above: list[str], separator: str) -> Iterator[str]:
-    """Yield the file in blocks, without padding. Lines that are no rows, as those `above`, are emptied."""
+    """Yield the file in blocks without padding. Comments and repeats of the lines `above` become empty."""
     # Joined files repeat their header, or their number of points.
     repeats = [r" *\d++" if line.strip().isdecimal() else re.escape(line.rstrip()) for line in above]
     no_row = "|".join([rf'(?![-\d])(?:[\x1a\t ;,|"]*+|{COMMENT.pattern}.*)', *filter(None, repeats)])
@@ -100,7 +102,7 @@ def _plain_rows(path: Path, above: list[str], separator: str) -> Iterator[str]:
 
 
 def _split(blocks: Iterator[str], separator: str, decimal: str, width: int, used: list[int]) -> np.ndarray:
-    """Return the numbers (N, len(used)) in those columns."""
+    """Return the numbers (N, len(used)) in the `used` columns, or name the first line that is no row."""
     values, first = bytearray(), 1
     for block in blocks:
         try:

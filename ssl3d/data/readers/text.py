@@ -41,7 +41,7 @@ def single_blanks(text: str) -> str:
 
 
 def read_records(path: Path, start: int = 0) -> str:
-    """Return the text without comments, empty lines, spare blanks, and Windows' own word for NaN."""
+    """Return the text without comments, empty lines and spare blanks, and with Windows' nan(ind) as nan."""
     comment = re.compile(r"#(?<!1\.#).*")  # In 1.#QNAN, the mark starts no comment.
     text = "\n".join(single_blanks(comment.sub("", block)) for block in read_blocks(path, start))
     return re.sub("\n\n+", "\n", text).replace("nan(ind)", "nan").strip(" \n\0\x1a")

@@ -8,12 +8,12 @@ import torch
 from ssl3d.core.errors import BadInput, unknown
 from ssl3d.core.fields import PER_POINT
 from ssl3d.core.settings import derive_seed
-from ssl3d.data.readers.shape import Shape
-from ssl3d.data.readers.strays import find_strays
+from ssl3d.data.shapes.shape import Shape
+from ssl3d.data.shapes.strays import find_strays
 from ssl3d.geometry import normalise
 
 Cloud = dict[str, np.ndarray]
-"""One cloud's arrays, as `core.fields` describes them."""
+"""A cloud is the arrays that `core.fields` describes, by their names."""
 
 MOST_POINTS = 8192
 # Rotations, as columns and signs. A bare swap of two axes would mirror the shape.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ssl3d.data.readers.shape import Shape
+from ssl3d.data.shapes.shape import Shape
 
 _FEWEST_POINTS = 20
 _LARGEST_SHARE = 0.02
@@ -34,13 +34,11 @@ def find_strays(shape: Shape) -> np.ndarray:
     corners = np.floor((points[outer] - centre) / (radius / 2))
     _, first, cells = np.unique(_keys(corners), return_index=True, return_inverse=True)
     links = KDTree(corners[first]).query_pairs(3, output_type="ndarray")
-    groups = csgraph.connected_components(coo_array((np.ones(len(links)), links.T), (len(first),) * 2))[1][
-        cells
-    ]
+    graph = coo_array((np.ones(len(links)), links.T), (len(first),) * 2)
+    groups = csgraph.connected_components(graph)[1][cells]
     # A marker that a scanner repeats, such as -9999, counts as one point.
-    sizes = np.bincount(
-        groups[np.unique(_keys(points[outer]), return_index=True)[1]], minlength=groups.max() + 1
-    )
+    distinct = np.unique(_keys(points[outer]), return_index=True)[1]
+    sizes = np.bincount(groups[distinct], minlength=groups.max() + 1)
     attached = np.bincount(groups, reach[outer] <= 2) > 0
     strays[outer] = (~attached & (sizes <= max(1, _LARGEST_SHARE * len(sample) * stride)))[groups]
     return strays

@@ -18,7 +18,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 8
-"""Each imports torch, which takes seconds and a quarter of a gigabyte."""
+"""Each worker imports torch, which takes seconds and a quarter of a gigabyte."""
 _BYTES_A_WORKER, _BYTES_AT_ONCE = 2**27, 2**30
 _SMALLEST_COST = 2**16
 """Sampling a tiny file takes about as long as reading this many bytes."""
@@ -26,7 +26,7 @@ _EXPANSION = {".laz": 10, ".step": 100, ".stp": 100}
 
 
 def count_workers(paths: Iterable[Path]) -> int:
-    """Return as many as the cores allow and the work repays; fewer where large files would fill memory."""
+    """Return as many workers as the cores allow and the work repays, or fewer if memory would fill up."""
     sizes = (path.stat().st_size * _EXPANSION.get(path.suffix.lower(), 1) for path in paths if path.exists())
     costs = [max(size, _SMALLEST_COST) for size in sizes]
     limits = (most_workers(), _MOST_WORKERS, len(costs), sum(costs) // _BYTES_A_WORKER)

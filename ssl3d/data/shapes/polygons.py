@@ -6,7 +6,7 @@ import mapbox_earcut
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.data.readers.shape import Shape
+from ssl3d.data.shapes.shape import Shape
 
 
 def with_polygons(shape: Shape, corners: np.ndarray, sizes: np.ndarray | None = None) -> Shape:
@@ -23,7 +23,10 @@ def with_polygons(shape: Shape, corners: np.ndarray, sizes: np.ndarray | None = 
 
 
 def with_strips(shape: Shape, corners: np.ndarray, sizes: np.ndarray) -> Shape:
-    """The same for triangle strips, which also end at -1. Every second triangle is wound the other way."""
+    """Return `shape` as a mesh of triangle strips, each of the next `sizes[i]` indices in `corners`.
+
+    An index of -1 also ends a strip. Every second triangle of a strip is wound the other way.
+    """
     indices = np.insert(corners.astype(float), [0, 0, *sizes.cumsum()], -1)
     places = np.arange(len(indices))
     even = ((places - np.maximum.accumulate(np.where(indices < 0, places, 0))) % 2 == 0)[:-2, None]
@@ -33,9 +36,10 @@ def with_strips(shape: Shape, corners: np.ndarray, sizes: np.ndarray) -> Shape:
 
 
 def _triangulate(polygons: np.ndarray, outlines: np.ndarray) -> list[np.ndarray]:
-    """A fan from the first corner covers a polygon, unless one of its triangles faces the other way.
+    """Return the triangles of polygons (P, C), whose corners lie at `outlines` (P, C, 3).
 
-    A polygon that is far from flat has no true surface, and keeps the fan that other tools give it.
+    A fan from the first corner covers a polygon, unless one of its triangles faces the other way; then
+    earcut cuts it. A polygon that is far from flat has no true surface, and keeps the fan.
     """
     outlines = outlines - outlines[:, :1]
     blades = np.cross(outlines[:, 1:-1], outlines[:, 2:])

@@ -1,49 +1,22 @@
-"""What every reader returns, and what makes a file unfit."""
+"""What makes a file unfit, and the cleaning that every format's shape goes through."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ssl3d.core.errors import BadInput
-from ssl3d.core.fields import PER_POINT
+from ssl3d.data.shapes.shape import Shape
 
 MOST_ELEMENTS, MOST_BYTES = 100_000_000, 8 * 2**30
 # Within this range, squared areas stay finite and above zero.
 _SMALLEST_EXTENT, _LARGEST_COORDINATE = 1e-30, 1e30
 
 
-@dataclass(frozen=True)
-class Shape:
-    """A point cloud or a mesh, in its file's own coordinates. The arrays are those of `core.fields`."""
-
-    points: np.ndarray
-    triangles: np.ndarray | None = None
-    """(T, 3) indices into `points`."""
-    colors: np.ndarray | None = None
-    parts: np.ndarray | None = None
-    normals: np.ndarray | None = None
-    intensity: np.ndarray | None = None
-    texture: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
-    """Gives the colours inside triangles, from their corners (n, 3) and the corners' weights (n, 3)."""
-    dropped: int = 0
-    """How many points without a position were taken out."""
-    notes: tuple[str, ...] = ()
-    """What the file holds that was left out. Each completes the sentence "In 3 files, ..."."""
-
-    def fields(self) -> dict[str, np.ndarray]:
-        return {name: values for name in PER_POINT if (values := getattr(self, name)) is not None}
-
-    def select(self, rows: np.ndarray) -> "Shape":
-        """Return some of the points, without the triangles."""
-        chosen: dict = {name: values[rows] for name, values in self.fields().items()}
-        return replace(self, triangles=None, texture=None, **chosen)
-
-
 class Unreadable(BadInput):
-    """One file that gives no cloud. The message names the file and the reason."""
+    """One file gives no cloud. The message names the file and the reason."""
 
 
 @contextmanager
@@ -102,7 +75,7 @@ def cleaned(shape: Shape, published: bool = False) -> Shape:
     labels = np.unique(shape.parts)
     if ((labels > 255) | (labels % 1 > 0)).any():
         note = "the part labels were left out, since they are not whole numbers up to 255"
-        return replace(shape, parts=None, notes=(*shape.notes, note))
+        return replace(shape, parts=None).noting(note)
     if (labels >= 0).all():
         return replace(shape, parts=shape.parts.astype(np.uint8))
     return replace(shape, parts=np.where(shape.parts >= 0, shape.parts, -1).astype(np.int16))
