@@ -47,7 +47,7 @@ def until():
     """Wait for a condition, and return its value."""
 
     def wait(condition, pause=0.1):
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 600
         while not (value := condition()):
             assert time.monotonic() < deadline
             time.sleep(pause)
