@@ -96,9 +96,8 @@ def _read_text(path: Path, start: int, elements: dict[str, Element]) -> dict[str
         properties[name], bounds = [], bounds[rows:]
         for field, kinds, own in zip(fields, types, places, strict=True):
             precision = "f4" if field in ("rgb", "rgba") and "float" in kinds[0] else "f8"  # A packed colour.
-            properties[name].append(
-                take_lists(numbers, own) if len(kinds) == 2 else numbers[own].astype(precision)
-            )
+            values = take_lists(numbers, own) if len(kinds) == 2 else numbers[own].astype(precision)
+            properties[name].append(values)
     return properties
 
 
@@ -129,11 +128,8 @@ def _read_binary(
 
     def typed(values: np.ndarray, kinds: list[str]) -> Property:
         if len(kinds) == 1:
-            return (
-                values.view(ply.byte_order + _WIDE_INTEGERS[kinds[0]])
-                if kinds[0] in _WIDE_INTEGERS
-                else values
-            )
+            wide = _WIDE_INTEGERS.get(kinds[0])
+            return values.view(ply.byte_order + wide) if wide else values
         if values.ndim == 2:
             joined, sizes = values.ravel(), np.full(*values.shape)
         else:

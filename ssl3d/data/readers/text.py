@@ -66,7 +66,8 @@ def parse_table(text: str, separator: str, decimal: str, width: int, used: Seque
 def parse_records(records: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers in lines of any length, and `bounds`: line i holds `numbers[bounds[i]:bounds[i+1]]`.
 
-    The numbers are doubles, since float32 would round survey coordinates. A line of text ends them.
+    The numbers are doubles, since float32 would round survey coordinates. Reading stops at the first line
+    that does not start with a number.
     """
     records = re.split(r"\n(?![-+.\d]|(?i:nan|inf))", records, maxsplit=1)[0]
     numbers, starts_line = [np.empty(0)], [np.array([True])]
@@ -82,7 +83,10 @@ def parse_records(records: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def list_sizes(numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Return the sizes with which the lists at `places` start. What is no size gives one that cannot fit."""
+    """Return the sizes with which the lists at `places` start.
+
+    A negative, fractional or huge size becomes one that cannot fit, so that the caller refuses its row.
+    """
     sizes = numbers.take(places, mode="clip")
     return np.where(sizes == sizes.round().clip(0, len(numbers)), sizes, len(numbers)).astype(int)
 
