@@ -49,16 +49,16 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
         return json.loads(out)
 
     def held_job():
-        """Give both ranks of a run that has a checkpoint to resume from."""
+        """Give both ranks of a run that has a checkpoint to resume from, and their files in `held`."""
         attempts = defaultdict(list)
         for rank in site.ranks():
             with suppress(psutil.Error, KeyError):  # It has ended meanwhile.
                 if (file := held / NAME.format(**rank.environ())).exists():
-                    attempts[file.stem].append(rank)
-        return next((ranks for ranks in attempts.values() if len(ranks) == 2), None)
+                    attempts[file.stem].append((rank, file))
+        return next((tuple(zip(*pairs, strict=True)) for pairs in attempts.values() if pairs[1:]), None)
 
-    def let_go():
-        for file in list(held.iterdir()):
+    def let_go(files):
+        for file in files:
             file.unlink()
 
     site.start()
@@ -71,15 +71,16 @@ def test_the_grid_outlives_its_faults_with_the_same_weights_and_reaches_mlflow(s
     held.chmod(0o777)
     assert launch(*SHRUNK, PROBE)["jobs"] > 25
 
-    _, frozen = until(held_job, pause=0.5)
+    (_, frozen), files = until(held_job, pause=0.5)
     frozen.suspend()
-    let_go()
+    let_go(files)
     until(lambda: not frozen.is_running())
     for fault, remedy in [("cut", "mend"), ("kill", "start")]:
-        victim, peer = until(held_job, pause=0.5)[:: 1 if fault == "kill" else -1]
+        ranks, files = until(held_job, pause=0.5)
+        victim, peer = ranks if fault == "kill" else ranks[::-1]
         node = victim.environ()["SLURMD_NODENAME"]
         site.admin(f"site {fault} {node}")
-        let_go()
+        let_go(files)
         until(lambda: not peer.is_running())  # noqa: B023
         site.admin(f"site {remedy} {node}")
     until(held_job, pause=0.5)
