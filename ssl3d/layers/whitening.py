@@ -32,10 +32,10 @@ class Whitening(nn.Module):
             return F.normalize(evened, dim=-1) * len(self.mean) ** 0.5
 
     @torch.no_grad()
-    def fit(self, features: Tensor, most_directions: int) -> None:
-        """Adapt to a sample of `features` (n, D), which supports no more than `most_directions`."""
+    def fit(self, features: Tensor) -> None:
+        """Adapt to a sample of `features` (n, D)."""
         self.mean.copy_(features.mean(0))
-        count = min(len(self.excess), most_directions, min(features.shape) - 1)
+        count = min(len(self.excess), min(features.shape) - 1)
         sought = min(count + _SPARE_DIRECTIONS, *features.shape)
         _, spreads, axes = torch.svd_lowrank(features - self.mean, sought, _ITERATIONS)
         kept = (spreads[count] / spreads[:count]).nan_to_num(1)

@@ -22,6 +22,7 @@ from ssl3d.training.monitor import Monitor, has_collapsed
 from ssl3d.training.performing import perform
 from ssl3d.training.ranks import World, join_ranks
 from ssl3d.training.run_settings import RunSettings, resolve_run
+from ssl3d.training.signals import listening
 from ssl3d.training.start import copy_start
 from ssl3d.training.twin import ensure_twin
 from ssl3d.training.whitening import with_whitening
@@ -100,7 +101,8 @@ def _learn(run: RunSettings, record: Record, workspace: Workspace, folder: Folde
         head |= data.cut
     card = ModelCard(run.encoder, run.cloud_points, head, data.up if data else "y")
     weights = nn.ModuleDict(pretext.kept_modules()).state_dict()
-    world.on_main(lambda: save_weights(folder.model, card, with_whitening(weights, run, workspace)))
+    with listening(deferred=True):  # The last step has no checkpoint, so a signal waits for the model.
+        world.on_main(lambda: save_weights(folder.model, card, with_whitening(weights, run, workspace)))
     if data:
         world.on_main(lambda: _try_to_draw(pretext, source, folder, world))
 

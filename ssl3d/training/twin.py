@@ -5,11 +5,13 @@ what a run would be had it learnt nothing.
 """
 
 import math
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ssl3d.core.errors import BadInput, Damaged, WorkFailed
 from ssl3d.core.heartbeat import heartbeat
@@ -62,7 +64,9 @@ def ensure_twin(
         def save() -> None:
             if _is_intact(folder):  # Another evaluation of the run was quicker, and may be reading it.
                 return
-            weights = with_whitening(pretext.encoder.state_dict(prefix="encoder."), run, workspace)
+            weights: Mapping[str, Tensor] = pretext.encoder.state_dict(prefix="encoder.")
+            if step is None or step in run.train.snapshot_steps:  # A checkpoint's model has no fit either.
+                weights = with_whitening(weights, run, workspace)
             try:
                 save_weights(folder, card, weights)
             except OSError as error:

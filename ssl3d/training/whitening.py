@@ -1,6 +1,7 @@
 """Fitting an encoder's `Whitening` to a run's data: for its model, its snapshots and its twin."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 
@@ -8,18 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from ssl3d.core.heartbeat import heartbeat
+from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, open_source
-from ssl3d.encoders import build_encoder
+from ssl3d.encoders import Encoder, build_encoder
 from ssl3d.encoders.features import pooled_features
+from ssl3d.geometry import ANGLES
 from ssl3d.layers import Whitening
 from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.views import CropSettings
 from ssl3d.training.run_settings import RunSettings
 
+log = logging.getLogger(__name__)
+
 _VIEWS_PER_DIRECTION = 64
 _SHAPES_PER_DIRECTION = 8
 """With fewer shapes, the strongest directions would be just those that tell these shapes apart."""
+_STAND_IN = "composite-endless"
 
 
 @torch.no_grad()
@@ -30,7 +36,6 @@ def with_whitening(
     if not (run.encoder.is_whitened and run.takes_steps) or run.pretext.keeps_head:
         return weights
     heartbeat.work()
-    source = open_source(workspace, run.dataset)
     # On the CPU and from its own seed, the fit is the same on any hardware, and leaves the training alone.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(run.seed)
@@ -40,15 +45,25 @@ def with_whitening(
         (layer,) = (module for module in encoder.modules() if isinstance(module, Whitening))
         features: list[Tensor] = []
         layer.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].float()))
-
-        # The stretches and cuts of these views then count for little, which suits a search.
-        crops = CropSettings(stretch=1.45, cut=0.25, noise=0, rotate=getattr(run.pretext, "rotate", "none"))
-        order = RankSlice(run.seed, _VIEWS_PER_DIRECTION, 1, range(1), 0)
-        with closing(source.batches(order, encoder.channels.fields, torch.device("cpu"))) as stream:
-            for (batch,) in islice(stream, len(layer.excess)):
-                count = min(2 * run.cloud_points, batch["points"].shape[1])
-                clouds = encoder.channels.join(sample(batch, count))
-                pooled_features(encoder, crops.view(clouds, encoder, run.cloud_points).cloud())
-        supported = len(layer.excess) if source.size is None else source.size // _SHAPES_PER_DIRECTION
-        layer.fit(torch.cat(features), supported)
+        for clouds in _views(run, workspace, encoder, len(layer.excess)):
+            pooled_features(encoder, clouds)
+        layer.fit(torch.cat(features))
     return {**weights, **named.state_dict()}
+
+
+def _views(run: RunSettings, workspace: Workspace, encoder: Encoder, directions: int) -> Iterator[Tensor]:
+    """Yield a batch of views for each direction. Their stretches, cuts and turns then count for little."""
+    source = open_source(workspace, run.dataset)
+    if source.size is not None and source.size < _SHAPES_PER_DIRECTION * directions:
+        source = open_source(workspace, _STAND_IN)
+    log.info("Fitting the whitening to %s", source.info.name)
+    asked = {x for key, x in flatten(run.pretext.dump()).items() if key.rpartition(".")[2] == "rotate"}
+    rotate = max(asked & ANGLES.keys(), key=ANGLES.__getitem__, default="none")
+    crops = CropSettings.parse({"stretch": 1.45, "cut": 0.25, "noise": 0, "rotate": rotate})
+
+    fields, order = set(encoder.channels.fields), RankSlice(run.seed, _VIEWS_PER_DIRECTION, 1, range(1), 0)
+    with closing(source.batches(order, fields & source.info.fields)) as stream:
+        for (batch,) in islice(stream, directions):
+            sampled = sample(batch, min(2 * run.cloud_points, batch["points"].shape[1]))
+            clouds = encoder.channels.join(sampled, withheld=fields - source.info.fields)
+            yield crops.view(clouds, encoder, run.cloud_points).cloud()
