@@ -53,9 +53,8 @@ def test_the_links_lead_somewhere(page):
     ] == []
 
 
-def test_every_page_is_at_most_two_links_from_the_readme():
-    listed = {file for file, _ in links(PAGES[0]) if file in PAGES}
-    assert set(PAGES[1:]) - listed - {file for page in listed for file, _ in links(page)} == set()
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
 
 
 def test_the_reference_is_up_to_date_and_explains_every_setting():

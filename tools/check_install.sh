@@ -23,5 +23,6 @@ esac
 unset PYTHONDONTWRITEBYTECODE
 clean/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" "$package"
 clean/bin/ssl3d grid --ablation quick --launcher local
+clean/bin/python -c "import numpy, ssl3d; ssl3d.embed('pretrained', numpy.random.rand(1024, 3))"
 test -s workspace/reports/quick/report.html
 test -s workspace/mlflow/mlflow.db

@@ -13,6 +13,7 @@ from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import checked_name
 from ssl3d.evaluation import TASKS, task_settings
 from ssl3d.grid.configs import find_config
+from ssl3d.models.store import CARD, PRETRAINED
 from ssl3d.runs.ablations import read_ablation_file
 from ssl3d.runs.lineage import GIVEN
 from ssl3d.runs.naming import AXES, Values, varying_keys
@@ -95,7 +96,9 @@ class Ablation:
 
         @cache
         def located(path: str) -> str:
-            return str(beside.resolve()) if (beside := file.parent / path).exists() else path
+            beside = file.parent / path
+            is_there = (beside / CARD if path == PRETRAINED.name else beside).exists()
+            return str(beside.resolve()) if is_there else path
 
         def with_paths(values: Values) -> Values:
             """Return the values with their paths resolved, beside the file first."""
