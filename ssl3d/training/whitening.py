@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ssl3d.core.heartbeat import heartbeat
 from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
-from ssl3d.data import RankSlice, open_source
+from ssl3d.data import RankSlice, describe, open_source
 from ssl3d.encoders import Encoder, build_encoder
 from ssl3d.encoders.features import pooled_features
 from ssl3d.geometry import ANGLES
@@ -53,17 +53,18 @@ def with_whitening(
 
 def _views(run: RunSettings, workspace: Workspace, encoder: Encoder, directions: int) -> Iterator[Tensor]:
     """Yield a batch of views for each direction. Their stretches, cuts and turns then count for little."""
-    source = open_source(workspace, run.dataset)
-    if source.size is not None and source.size < _SHAPES_PER_DIRECTION * directions:
-        source = open_source(workspace, _STAND_IN)
-    log.info("Fitting the whitening to %s", source.info.name)
+    size = open_source(workspace, run.dataset).size
+    data = describe(
+        workspace, _STAND_IN if size and size < _SHAPES_PER_DIRECTION * directions else run.dataset
+    )
+    log.info("Fitting the whitening to %s", data.name)
     asked = {x for key, x in flatten(run.pretext.dump()).items() if key.rpartition(".")[2] == "rotate"}
     rotate = max(asked & ANGLES.keys(), key=ANGLES.__getitem__, default="none")
     crops = CropSettings.parse({"stretch": 1.45, "cut": 0.25, "noise": 0, "rotate": rotate})
 
     fields, order = set(encoder.channels.fields), RankSlice(run.seed, _VIEWS_PER_DIRECTION, 1, range(1), 0)
-    with closing(source.batches(order, fields & source.info.fields)) as stream:
+    with closing(open_source(workspace, data.name).batches(order, fields & data.fields)) as stream:
         for (batch,) in islice(stream, directions):
             sampled = sample(batch, min(2 * run.cloud_points, batch["points"].shape[1]))
-            clouds = encoder.channels.join(sampled, withheld=fields - source.info.fields)
+            clouds = encoder.channels.join(sampled, withheld=fields - data.fields)
             yield crops.view(clouds, encoder, run.cloud_points).cloud()
