@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import trimesh
 from scipy.spatial.transform import Rotation
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
 import ssl3d
 from ssl3d.core.errors import BadInput, Damaged
@@ -116,7 +116,9 @@ def test_a_step_with_all_inputs_has_fixed_shapes_and_never_asks_the_host(encoder
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         fake = objective.prepare({name: mode.from_tensor(rows) for name, rows in batch.items()})
     views = objective.prepare(batch)
-    assert [view.shape for view in tree_leaves(fake)] == [view.shape for view in tree_leaves(views)]
+    assert tree_map_only(torch.Tensor, torch.Tensor.size, fake) == tree_map_only(
+        torch.Tensor, torch.Tensor.size, views
+    )
     with torch.autocast("cpu", torch.bfloat16):
         objective(views)["loss"].backward()
     assert all(p.grad.isfinite().all() for p in objective.parameters() if p.requires_grad)

@@ -11,6 +11,8 @@ from ssl3d.geometry import plain
 FAMILIES = ["pointnet", "pointnet2", "dgcnn", "transformer", "pointmlp"]
 CASES = [
     *(("transformer", pretext, {}) for pretext in TRAINED),
+    ("surfelnet", "asymdsd", {"mirror": True, "warp": 0.3, "one_side": 0.5, "holes": 0.5, "clutter": 0.2}),
+    ("surfelnet", "colorize", {}),
     *((encoder, "jepa", {"masking": "block"}) for encoder in FAMILIES),
     ("transformer", "byol", {"mask": "token"}),
     ("dgcnn", "simsiam", {"mask": "dropout", "crop": 0.8, "region_weight": 1, "regions": 4}),
@@ -22,7 +24,7 @@ CASES = [
 def test_forward_and_backward_stay_on_the_device(encoder, pretext, values):
     step = pretend_gpu.step(pretext_over(encoder, pretext, **values), boxes(4))
     assert not step.faults
-    assert all(x.dtype == torch.float32 for x in tree_leaves(step.views))
+    assert {x.dtype for x in tree_leaves(step.views) if x is not None} <= {torch.float32, torch.int64}
     assert step.loss.is_cuda and step.loss.dtype == torch.float32
 
 
