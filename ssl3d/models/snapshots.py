@@ -1,7 +1,9 @@
 """A run's encoder as it was after some step, which users call `RUN@STEP`."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,6 +12,7 @@ from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import describe
 from ssl3d.encoders import ENCODERS, build_encoder
+from ssl3d.geometry import ANGLES
 from ssl3d.models.saved_state import read_state, saved_steps
 from ssl3d.models.store import CARD, Model, ModelCard, save_model
 from ssl3d.runs import Folder, Record
@@ -23,10 +26,14 @@ def snapshot_card(workspace: Workspace, run: Record) -> ModelCard:
     with suppress(BadInput):  # A checkpoint may outlast its dataset.
         data = describe(workspace, settings["dataset"])
         up, cut = data.up, data.cut
-    views = flatten(settings["pretext"])
-    is_turned = any(key.rpartition(".")[2] == "rotate" and value == "any" for key, value in views.items())
-    head = {"rotate": "any", **cut} if is_turned else {}
+    head = {"rotate": "any", **cut} if widest_rotation(settings["pretext"]) == "any" else {}
     return ModelCard(ENCODERS.resolve(settings["encoder"]), settings["points"], head, up)
+
+
+def widest_rotation(pretext: Mapping[str, Any]) -> str:
+    """Return the widest `rotate` among a pretext's stored settings, those of a sum's terms included."""
+    asked = [value for key, value in flatten(pretext).items() if key.rpartition(".")[2] == "rotate"]
+    return max((kind for kind in ANGLES if kind in asked), key=ANGLES.__getitem__, default="none")
 
 
 def model_at(workspace: Workspace, run: Folder, when: str) -> Path:

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ssl3d.core.heartbeat import heartbeat
-from ssl3d.core.notation import flatten
 from ssl3d.core.workspace import Workspace
 from ssl3d.data import RankSlice, describe, open_source
 from ssl3d.encoders import Encoder, build_encoder
 from ssl3d.encoders.features import pooled_features
-from ssl3d.geometry import ANGLES
 from ssl3d.layers import Whitening
+from ssl3d.models.snapshots import widest_rotation
 from ssl3d.pretexts.augment import sample
 from ssl3d.pretexts.views import CropSettings
 from ssl3d.training.run_settings import RunSettings
@@ -58,8 +57,7 @@ def _views(run: RunSettings, workspace: Workspace, encoder: Encoder, directions:
         workspace, _STAND_IN if size and size < _SHAPES_PER_DIRECTION * directions else run.dataset
     )
     log.info("Fitting the whitening to %s", data.name)
-    asked = {x for key, x in flatten(run.pretext.dump()).items() if key.rpartition(".")[2] == "rotate"}
-    rotate = max(asked & ANGLES.keys(), key=ANGLES.__getitem__, default="none")
+    rotate = widest_rotation(run.pretext.dump())
     crops = CropSettings.parse({"stretch": 1.45, "cut": 0.25, "noise": 0, "rotate": rotate})
 
     fields, order = set(encoder.channels.fields), RankSlice(run.seed, _VIEWS_PER_DIRECTION, 1, range(1), 0)
