@@ -69,7 +69,9 @@ def assert_close(got, wanted, share=1e-4):
     assert np.abs(got - wanted).max() < share * np.abs(wanted).max() < np.abs(got[::-1] - wanted).max() / 3
 
 
-@pytest.mark.parametrize("name", ["pointnet2", "dgcnn", "transformer", "pointmlp-elite", "surfelnet"])
+@pytest.mark.parametrize(
+    "name", ["pointnet2", "dgcnn", "transformer", "pointmlp-elite", "surfelnet", "surfels"]
+)
 def test_each_family_gives_its_features_at_any_batch_size(exported, tmp_path, name, capfd):
     # A decoder on centres interpolates, and divides by distances of 0.
     head = {"kind": "colorizer", "decoder_width": 8} if name == "transformer" else None

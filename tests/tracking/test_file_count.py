@@ -44,7 +44,7 @@ def test_full_leaves_under_40_000_files_for_370_runs(workspace, tracked):
 
     plan = PlanOncePacked(workspace, Ablation.read("full", {}, {}))
     total = sum(of_task[x.settings["task"]] if x.run else of_run for x in plan.records.values())
-    assert total / len(plan.runs) * 370 < 40_000, (of_run, of_task, total)
+    assert len(plan.runs) >= 368 and total / len(plan.runs) * 370 < 40_000, (of_run, of_task, total)
     assert estimate(plan, jobs_left(plan, (), afresh=())).files == pytest.approx(total, rel=0.06)
 
     # The folds are packed and not lost: the scores can be made again from them.
